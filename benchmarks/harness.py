@@ -1,0 +1,101 @@
+"""Starting and measuring processes, for the benchmarks. Linux only."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+FEDCORE = [sys.executable, "-m", "fedcore"]
+
+
+class Stage:
+    """A scratch folder and the processes started in it. None outlives it."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.port = free_port()
+        self.log = folder / "log"
+        self.processes = []
+
+    def start(self, *command, stdout=None, **environment):
+        with self.log.open("ab") as log:
+            # Processes share the cores, so none may spin up a pool of its own.
+            environment = os.environ | {"OMP_NUM_THREADS": "1"} | environment
+            process = subprocess.Popen(
+                list(map(str, command)), cwd=self.folder, env=environment, stdout=stdout or log, stderr=log
+            )
+        self.processes.append(process)
+        return process
+
+    def serve(self, *options):
+        return self.start(*FEDCORE, "serve", "--port", self.port, "--out", "run", *options)
+
+    def certify(self, sites):
+        self.finish(self.start(*FEDCORE, "certs", "init"))
+        self.finish(self.start(*FEDCORE, "certs", "issue", *(f"--id={site}" for site in sites)))
+
+    def finish(self, process):
+        """Wait for it to succeed. Returns its peak resident memory in MiB."""
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode:
+            raise RuntimeError(
+                f"{process.args[:5]} ended with {process.returncode}:\n{self.log.read_text()[-3000:]}"
+            )
+        return usage.ru_maxrss / 1024
+
+    def wait_for_port(self):
+        for _ in range(600):
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", self.port)) == 0:
+                    return
+            time.sleep(0.1)
+        raise RuntimeError(f"The server never listened:\n{self.log.read_text()[-3000:]}")
+
+    def events(self, kind):
+        lines = (self.folder / "run/events.jsonl").read_text().splitlines(keepends=True)
+        return [
+            event for line in lines if line.endswith("\n") and (event := json.loads(line))["event"] == kind
+        ]
+
+    def summary(self):
+        return json.loads((self.folder / "run/summary.json").read_text())
+
+
+@contextmanager
+def staged():
+    # Not the system's temporary folder: that may be memory, where checkpoints would cost nothing.
+    scratch = HERE.parent / "runs"
+    scratch.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=scratch, prefix="benchmark-") as folder:
+        stage = Stage(Path(folder))
+        try:
+            yield stage
+        finally:
+            for process in stage.processes:
+                if process.returncode is None:
+                    process.kill()
+                    process.wait()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def model_extremes(path):
+    from safetensors.numpy import load_file
+
+    weights = load_file(path).values()
+    return [min(float(w.min()) for w in weights), max(float(w.max()) for w in weights)]
+
+
+def check_moved(extremes, expected):
+    if not all(abs(value - expected) < 1e-3 * expected for value in extremes):
+        raise RuntimeError(f"The weights should be {expected}, but range over {extremes}.")

@@ -1,0 +1,96 @@
+"""A round over TLS: fedcore with its defaults, beside Flower's fastest path.
+
+    .venv/bin/python benchmarks/rounds.py [WORKLOAD ...] [--repeats 3]
+
+Flower is installed into .venv-flower on first use. Everything runs in a network namespace with only loopback.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import venv
+
+from harness import HERE, check_moved, model_extremes, staged
+from workloads import STEP, WARM_UP_ROUNDS, WORKLOADS
+
+FLOWER = "flwr==1.42.0"
+FLOWER_PYTHON = HERE.parent / ".venv-flower/bin/python"
+QUIET = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
+TARGETS = {"large": "5x, 650 MiB", "large-30": "650 MiB", "many": "4x"}
+
+
+def median_round(ends):
+    return statistics.median(b - a for a, b in itertools.pairwise(ends[WARM_UP_ROUNDS - 1 :]))
+
+
+def run_fedcore(name):
+    workload = WORKLOADS[name]
+    with staged() as stage:
+        stage.certify(range(1, workload.clients + 1))
+        server = stage.serve(
+            "--model", "external", "--clients", workload.clients, "--rounds", workload.rounds
+        )
+        clients = [
+            stage.start(sys.executable, HERE / "fedcore_clients.py", name, process, stage.port, "certs")
+            for process in range(workload.processes)
+        ]
+        peak = stage.finish(server)
+        for client in clients:
+            stage.finish(client)
+        if stage.summary()["updates"] != workload.clients * workload.rounds:
+            raise RuntimeError("Some updates did not count.")
+        check_moved(model_extremes(stage.folder / "run/model.safetensors"), workload.rounds * STEP)
+        return median_round([event["time"] for event in stage.events("round")]), peak
+
+
+def run_flower(name):
+    workload = WORKLOADS[name]
+    with staged() as stage, (stage.folder / "result").open("w+") as output:
+        stage.certify([1])
+        peer = [FLOWER_PYTHON, HERE / "flower_peer.py", name]
+        server = stage.start(*peer, "server", stage.port, "certs", stdout=output, **QUIET)
+        stage.wait_for_port()
+        for process in range(workload.processes):
+            stage.start(*peer, process, stage.port, "certs", **QUIET)
+        peak = stage.finish(server)
+        output.seek(0)
+        result = json.load(output)
+        check_moved(result["extremes"], workload.rounds * STEP)
+        return median_round(result["ends"]), peak
+
+
+def isolate():
+    if not FLOWER_PYTHON.with_name("flwr").exists():
+        venv.create(FLOWER_PYTHON.parents[1], with_pip=True)
+        subprocess.run([FLOWER_PYTHON, "-m", "pip", "install", "--quiet", FLOWER], check=True)
+    inside = ["sh", "-c", 'ip link set lo up && exec "$@"', "-", sys.executable, *sys.argv, "--isolated"]
+    os.execvp("unshare", ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else []), *inside])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("workloads", nargs="*", default=list(TARGETS), help=", ".join(WORKLOADS))
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each, taken in turn")
+    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if not options.isolated:
+        isolate()
+    print("workload   fedcore s  Flower s  faster (range)     fedcore MiB  Flower MiB  target")
+    for name in options.workloads:
+        pairs = [(*run_fedcore(name), *run_flower(name)) for _ in range(options.repeats)]
+        ours, our_peaks, theirs, their_peaks = zip(*pairs, strict=True)
+        ratios = [flower / fedcore for fedcore, flower in zip(ours, theirs, strict=True)]
+        spread = f"{statistics.median(ratios):.1f}x ({min(ratios):.1f}-{max(ratios):.1f})"
+        print(
+            f"{name:10} {statistics.median(ours):9.4f} {statistics.median(theirs):9.4f}  {spread:18} "
+            f"{max(our_peaks):11.0f} {max(their_peaks):11.0f}  {TARGETS.get(name, '2x')}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

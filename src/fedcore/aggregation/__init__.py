@@ -1,0 +1,27 @@
+"""Combining updates, and moving the model by the result."""
+
+from fedcore.aggregation.base import Aggregate, Aggregator, Update
+from fedcore.aggregation.coordinatewise import median, trimmed_mean
+from fedcore.aggregation.iflf import Iflf
+from fedcore.aggregation.krum import krum, multi_krum
+from fedcore.aggregation.mean import FedAvg
+from fedcore.aggregation.rule import AGGREGATORS, needs
+from fedcore.aggregation.server_step import SERVER_STEPS, ServerStep
+from fedcore.aggregation.staleness import STALENESS
+
+__all__ = [
+    "AGGREGATORS",
+    "SERVER_STEPS",
+    "STALENESS",
+    "Aggregate",
+    "Aggregator",
+    "FedAvg",
+    "Iflf",
+    "ServerStep",
+    "Update",
+    "krum",
+    "median",
+    "multi_krum",
+    "needs",
+    "trimmed_mean",
+]

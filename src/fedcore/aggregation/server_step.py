@@ -1,0 +1,80 @@
+"""From the model and the aggregate to the next model. A step sees trainable entries only."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from fedcore.pieces import Decay, Positive, Slot, Stateful
+
+
+class ServerStep(Stateful, ABC):
+    # Whether an update is measured from the server's present model, rather than from the site's start.
+    from_present = False
+
+    @property
+    def statistics_rate(self) -> float:
+        """How far buffers move towards the aggregate's. Within 0 to 1, so a variance stays positive."""
+        return 1.0
+
+    @abstractmethod
+    def apply(self, weights: Tensor, delta: Tensor) -> Tensor:
+        """Return new weights. `delta` may be overwritten; `weights` may not, as downloads still read it.
+
+        Put new tensors in `state` instead of changing the old: a step that overflows is then undone.
+        """
+
+
+SERVER_STEPS: Slot[ServerStep] = Slot("server_step", base=ServerStep)
+
+
+@SERVER_STEPS.register("sgd")
+@dataclass(kw_only=True)
+class Sgd(ServerStep):
+    """Adds the aggregate, times lr. With momentum it is FedAvgM (Hsu et al. 2019)."""
+
+    lr: Positive = 1.0
+    momentum: Decay = 0.0
+
+    def apply(self, weights: Tensor, delta: Tensor) -> Tensor:
+        if self.momentum:
+            if "velocity" in self.state:
+                delta.add_(self.state["velocity"], alpha=self.momentum)
+            self.state["velocity"] = delta.clone()
+        return torch.add(weights, delta, alpha=self.lr, out=delta)
+
+
+@SERVER_STEPS.register("mix")
+@dataclass(kw_only=True)
+class Mix(ServerStep):
+    """Blends in the site's whole model by alpha times the discount: FedAsync (Xie et al. 2019)."""
+
+    alpha: Annotated[float, Field(gt=0, le=1)] = 0.6
+    from_present = True
+
+    @property
+    def statistics_rate(self) -> float:
+        return self.alpha
+
+    def apply(self, weights: Tensor, delta: Tensor) -> Tensor:
+        return torch.add(weights, delta, alpha=self.alpha, out=delta)
+
+
+@SERVER_STEPS.register("adam")
+@dataclass(kw_only=True)
+class Adam(ServerStep):
+    """FedAdam, with no bias correction and moments that start at zero (Reddi et al. 2021)."""
+
+    lr: Positive = 0.01
+    beta1: Decay = 0.9
+    beta2: Decay = 0.99
+    epsilon: Positive = 1e-3
+
+    def apply(self, weights: Tensor, delta: Tensor) -> Tensor:
+        zero = delta.new_zeros(())
+        mean = self.state["mean"] = self.state.get("mean", zero).lerp(delta, 1 - self.beta1)
+        square = self.state["square"] = self.state.get("square", zero).lerp(delta.square_(), 1 - self.beta2)
+        return torch.addcdiv(weights, mean, square.sqrt().add_(self.epsilon), value=self.lr, out=delta)

@@ -1,0 +1,55 @@
+"""The weighted mean that several aggregators stand on."""
+
+import torch
+from torch import Tensor
+
+from fedcore.aggregation.base import Aggregate, Update
+from fedcore.layout import allocate
+
+BLOCK = 1 << 17  # values converted at a time: few enough to stay in the processor's cache
+
+
+class RunningSum:
+    """A weighted sum in float64, so that the order of arrival does not show in a float32 result."""
+
+    def __init__(self, like: Tensor) -> None:
+        self._dtype = like.dtype
+        self._blocks = allocate(torch.float64, len(like)).zero_().split(BLOCK)
+        self._size = len(like)
+
+    def add(self, values: Tensor, weight: float) -> None:
+        if self._size:
+            for total, block in zip(self._blocks, values.split(BLOCK), strict=True):
+                total.add_(block, alpha=weight)
+
+    def divided_by(self, divisor: float) -> Tensor:
+        result = allocate(self._dtype, self._size)
+        for total, block in zip(self._blocks, result.split(BLOCK), strict=True):
+            block.copy_(total / divisor)
+        return result
+
+
+class WeightedMean:
+    """Folds updates as they come, so its memory does not grow with their number.
+
+    The divisor is the total weight without discounts: dividing by discounted weights would cancel the
+    damping whenever all updates are equally stale. Counters take the largest value sent.
+    """
+
+    def __init__(self, like: Update) -> None:
+        self._deltas = RunningSum(like.delta)
+        self._statistics = RunningSum(like.statistics)
+        self._counters = like.counters.clone()
+        self._weights: dict[str, float] = {}
+
+    def add(self, update: Update, weight: float) -> None:
+        self._deltas.add(update.delta, weight * update.discount)
+        self._statistics.add(update.statistics, weight)
+        torch.maximum(self._counters, update.counters, out=self._counters)
+        self._weights[update.site] = weight
+
+    def result(self) -> Aggregate:
+        total = sum(sorted(self._weights.values()))
+        shares = {site: weight / total for site, weight in self._weights.items()}
+        statistics = self._statistics.divided_by(total)
+        return Aggregate(self._deltas.divided_by(total), statistics, self._counters, shares)

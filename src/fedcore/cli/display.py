@@ -1,0 +1,84 @@
+"""Progress on standard error: plain lines, or a live view on a terminal."""
+
+import logging
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, Self
+
+from fedcore.cli.wording import describe_job, describe_scores, describe_trouble, sites
+from fedcore.identity.names import Address
+from fedcore.job import Job
+from fedcore.text import plural, printable
+
+Instructions = Callable[[Address], list[str]]
+
+
+class PlainDisplay(logging.Handler):
+    """While open, it shows the package's log."""
+
+    def __enter__(self) -> Self:
+        logger = logging.getLogger("fedcore")
+        logger.setLevel(logging.INFO)
+        logger.addHandler(self)
+        logger.propagate = False
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        logging.getLogger("fedcore").removeHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.say(record.getMessage(), trouble=record.levelno >= logging.WARNING)
+
+    def say(self, line: str, *, trouble: bool = False) -> None:
+        with suppress(OSError):  # a closed pipe or terminal must not end a week's run
+            print(printable(line), file=sys.stderr, flush=True)
+
+
+class RunDisplay(PlainDisplay):
+    def __init__(self, job: Job, instructions: Instructions, quiet_joins: bool) -> None:
+        super().__init__()
+        self.job = job
+        self._instructions = instructions
+        self._quiet_joins = quiet_joins
+        self.online: set[str] = set()
+
+    def show(self, event: Mapping[str, Any]) -> None:
+        match event["event"]:
+            case "update":
+                return
+            case "listening":
+                address = Address(event["host"], event["port"])
+                self.say(f"Serving on {address} ({describe_job(self.job)}). The run is in {event['folder']}")
+                for line in [] if event["resumed"] else self._instructions(address):
+                    self.say(line)
+            case "resumed":
+                expecting = (
+                    f", once {sites(event['expecting'])} had time to return" if event["expecting"] else ""
+                )
+                self.say(f"Resuming after round {event['rounds']}{expecting}.")
+            case "joined":
+                self.online.add(event["site"])
+                if event["again"] or not self._quiet_joins:
+                    count = f"{len(self.online)} of {self.job.clients}"
+                    verb = "is back" if event["again"] else f"joined with {plural(event['examples'], 'row')}"
+                    self.say(f"Site {event['site']} {verb} ({count}).")
+            case "started":
+                self.say(f"Training with {plural(event['sites'], 'site')}.")
+            case "round":
+                self.show_round(event)
+            case "dropped" | "left" | "refused":
+                self.online.discard(event["site"])
+        if trouble := describe_trouble(event):
+            self.say(trouble, trouble=True)
+
+    def show_round(self, event: Mapping[str, Any]) -> None:
+        self.say(f"round {event['round']}/{self.job.rounds}  {describe_scores(event)}  {event['time']:.1f} s")
+
+
+def display_for(job: Job, instructions: Instructions, *, quiet_joins: bool = False) -> RunDisplay:
+    if not sys.stderr.isatty():
+        return RunDisplay(job, instructions, quiet_joins)
+    from fedcore.cli.live import LiveDisplay
+
+    return LiveDisplay(job, instructions, quiet_joins=True)

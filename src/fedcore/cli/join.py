@@ -1,0 +1,69 @@
+from pathlib import Path
+
+import click
+
+from fedcore.cli.display import PlainDisplay
+from fedcore.cli.options import PATH
+from fedcore.errors import FedcoreError
+from fedcore.text import printable
+
+
+@click.command()
+@click.option("--id", "site", help="This site's number or name. Not needed if --certs is the site's file.")
+@click.option("--server", metavar="HOST:PORT", help="[default: as in the site's file, or 127.0.0.1:8443]")
+@click.option("--server-name", help="The name on the server's certificate, if not the host in --server.")
+@click.option(
+    "--certs", type=PATH, default=Path("certs"), show_default=True, help="The site's file, or its folder."
+)
+@click.option("--check", is_flag=True, help="Test the connection and the certificates, without training.")
+@click.option("--model", metavar="FILE.py:function", help="This site's copy of the job's model file.")
+@click.option("--local", metavar="FILE.py:name", help="This site's copy of the job's local rule.")
+@click.option("--partition", metavar="FILE.py:name", help="This site's copy of the job's partition.")
+@click.option("--device", help="auto, cpu, cuda or cuda:N.  [default: as in the job]")
+@click.option("--out", type=PATH, help="Where this site's folder for the run goes.  [default: runs]")
+@click.option(
+    "--give-up", type=click.FloatRange(0), metavar="SECONDS", help="Stop after this long without a server."
+)
+def join(
+    site: str | None,
+    server: str | None,
+    server_name: str | None,
+    certs: Path,
+    check: bool,
+    out: Path | None,
+    give_up: float | None,
+    **own: str | None,
+) -> None:
+    """Take part as one site.
+
+    It waits for the server, reconnects by itself, and ends with a copy of the final model.
+    """
+    import torch
+
+    from fedcore.client.worker import SiteChoices, pick_device
+    from fedcore.launch.check import check as check_route
+    from fedcore.launch.server import cores
+    from fedcore.launch.site import BuiltInSite
+    from fedcore.messages import Welcome
+    from fedcore.net.dialling import Route
+    from fedcore.net.link import Link
+
+    route = Route.find(site, certs, server, server_name)
+    if check:
+        click.echo("\n".join(map(printable, check_route(route))))
+        return
+    pick_device(own["device"] or "cpu")
+
+    def share_cores(welcome: Welcome) -> None:
+        if route.address.is_loopback:  # then the other sites are on this machine too
+            torch.set_num_threads(min(torch.get_num_threads(), max(1, cores() // welcome.job.clients)))
+
+    with PlainDisplay():
+        member = BuiltInSite(Link(route, give_up), SiteChoices(**own), on_welcome=share_cores)
+        try:
+            member.take_part()
+        except KeyboardInterrupt:
+            raise FedcoreError(
+                f"Site {route.site} has left the run. The same command joins it again."
+            ) from None
+    click.echo(f"The run has finished. The final model is in {member.save_model(out)}", err=True)

@@ -1,0 +1,37 @@
+import inspect
+from typing import Any
+
+import click
+
+from fedcore.cli.wording import table
+from fedcore.job import METHODS
+from fedcore.pieces import Slot, parameters
+from fedcore.text import flag
+
+
+@click.command()
+def methods() -> None:
+    """List every method and piece, with its parameters' defaults and its paper."""
+    from fedcore.aggregation import AGGREGATORS, SERVER_STEPS, STALENESS
+    from fedcore.data import DATASETS, PARTITIONS
+    from fedcore.launch.speeds import SPEEDS
+    from fedcore.models import MODELS
+    from fedcore.selection import SELECTORS
+    from fedcore.training import LOCAL_RULES
+
+    presets = [
+        [name, " ".join(f"{flag(k)} {v}" for k, v in preset.items())] for name, preset in METHODS.items()
+    ]
+    _section("method", presets)
+    slots: list[Slot[Any]] = [AGGREGATORS, SERVER_STEPS, STALENESS, SELECTORS, LOCAL_RULES]
+    for slot in [*slots, MODELS, DATASETS, PARTITIONS, SPEEDS]:
+        rows = []
+        for name, source in sorted(slot.pieces.items()):
+            settings = ",".join(f"{key}={str(p.default).lower()}" for key, p in parameters(source).items())
+            summary = (inspect.getdoc(source) or "").partition("\n")[0]
+            rows.append([f"{name}:{settings}" if settings else name, summary])
+        _section(slot.option, rows)
+
+
+def _section(option: str, rows: list[list[str]]) -> None:
+    click.echo(f"{flag(option)}\n{table([['', *row] for row in rows], left=3)}\n")

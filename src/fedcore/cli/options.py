@@ -1,0 +1,86 @@
+"""Options that several commands share. The job's come from its one definition."""
+
+import shlex
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import click
+
+from fedcore.errors import Refused
+from fedcore.job import Job, read_job_file
+from fedcore.text import flag
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+PATH = click.Path(path_type=Path)
+
+certs_option = click.option(
+    "--certs", type=PATH, default=Path("certs"), show_default=True, help="The folder of certificates."
+)
+out_option = click.option("--out", type=PATH, help="The run's folder.  [default: under runs/]")
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print each run's summary as a line of JSON."
+)
+
+
+def job_options(*, without: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Each option gives a tuple of the values typed, so that no repeat is silently dropped."""
+
+    def decorate(command: Command) -> Command:
+        for name, field in reversed(Job.model_fields.items()):
+            if name not in without:
+                text = field.description or ""
+                if field.default is not None and "[default" not in text:
+                    text += f"  [default: {field.default}]"
+                kinds = get_args(field.annotation) or (field.annotation,)
+                metavar = "N" if int in kinds else "X" if float in kinds else "TEXT"
+                command = click.option(flag(name), name, multiple=True, metavar=metavar, help=text)(command)
+        return click.argument("job_file", metavar="[JOB.toml]", type=PATH, required=False)(command)
+
+    return decorate
+
+
+def given_values(job_file: Path | None, flags: Mapping[str, tuple[str, ...]]) -> dict[str, list[Any]]:
+    """The values of each option that was set. Flags override the file."""
+    from_file = read_job_file(job_file) if job_file else {}
+    values = {
+        key: value if isinstance(value, list) and value else [value] for key, value in from_file.items()
+    }
+    return values | {key: list(dict.fromkeys(typed)) for key, typed in flags.items() if typed}
+
+
+def program() -> str:
+    return click.get_current_context().find_root().info_name or "fedcore"
+
+
+@contextmanager
+def offering_fix(settings: Mapping[str, Any]) -> Iterator[None]:
+    """Follow a refusal of `settings` with the command that would work, if it knows one."""
+    try:
+        yield
+    except Refused as error:
+        if not error.fix:
+            raise
+        raise Refused(f"{error} This would work:\n      {_command_with(settings, error.fix)}") from None
+
+
+def _command_with(settings: Mapping[str, Any], fix: Mapping[str, object]) -> str:
+    context = click.get_current_context()
+    words = [program(), context.info_name or ""]
+    for parameter in context.command.params:
+        name = parameter.name or ""
+        typed = context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE
+        given = context.params.get(name) if typed else ()
+        values = list(given) if isinstance(given, tuple) else [given]
+        if name in fix:
+            values = [value for value in values if value not in (settings.get(name), str(fix[name]))] + [
+                fix[name]
+            ]
+        for value in values:
+            if isinstance(parameter, click.Argument):
+                words.append(str(value))
+            else:
+                words += [parameter.opts[0]] if value is True else [parameter.opts[0], str(value)]
+    return shlex.join(words)

@@ -1,0 +1,118 @@
+import json
+import shlex
+from pathlib import Path
+
+import click
+
+from fedcore.cli.display import display_for
+from fedcore.cli.options import (
+    certs_option,
+    given_values,
+    job_options,
+    json_option,
+    offering_fix,
+    out_option,
+    program,
+)
+from fedcore.cli.wording import describe_result
+from fedcore.errors import Refused
+from fedcore.identity.names import DEFAULT_HOST, DEFAULT_PORT, Address, site_id
+from fedcore.job import EXTERNAL, Job, make_job
+from fedcore.pieces import names_a_file
+from fedcore.text import flag, plural
+
+EXAMPLES_SHOWN = 4
+
+
+@click.command()
+@job_options(without={"speeds"})
+@click.option("--host", default=DEFAULT_HOST, show_default=True, help="The address to bind; 0.0.0.0 for all.")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), help=f"[default: as in the sites' files, or {DEFAULT_PORT}]"
+)
+@click.option("--allow", multiple=True, metavar="ID", help="Admit only these sites. Repeat it for each.")
+@click.option(
+    "--idle-timeout",
+    type=click.FloatRange(1, 86_400),
+    default=60,
+    show_default=True,
+    help="Hang up after this many seconds without even a heartbeat.",
+)
+@certs_option
+@out_option
+@json_option
+def serve(
+    job_file: Path | None,
+    host: str,
+    port: int | None,
+    allow: tuple[str, ...],
+    idle_timeout: float,
+    certs: Path,
+    out: Path | None,
+    as_json: bool,
+    **flags: tuple[str, ...],
+) -> None:
+    """Coordinate a federation. The server holds no site's data.
+
+    The same command resumes a run that was stopped or crashed.
+    """
+    values = given_values(job_file, flags)
+    if repeated := [name for name, given in values.items() if len(given) > 1]:
+        raise Refused(f"serve runs one job, so give {flag(repeated[0])} once. bench compares several.")
+    settings = {name: given[0] for name, given in values.items()}
+    job = make_job(settings)
+    allowed = set(map(site_id, allow))
+    if allowed and len(allowed) < (job.quorum or job.clients):
+        raise Refused(
+            f"--allow names {plural(len(allowed), 'site')}, so --clients {job.clients} can never join."
+        )
+
+    from fedcore.identity.register import Register
+    from fedcore.launch import server
+    from fedcore.net.listener import Limits
+    from fedcore.programs.plan import make_plan
+
+    with offering_fix(settings):
+        plan = make_plan(job)
+    issued = Register.read(certs).server
+    in_files = Address.parse(issued) if issued else Address()
+    address = Address(host, in_files.port if port is None else port)
+    venue = server.Venue(address=address, certs=certs, out=out, allowed=allowed, limits=Limits(idle_timeout))
+    with display_for(job, lambda bound: _how_to_join(job, bound, in_files, certs)) as display:
+        summary = server.serve(plan, venue, display.show)
+    click.echo(describe_result(summary), err=True)
+    if as_json:
+        click.echo(json.dumps(summary))
+    server.insist_on_learning(summary)
+
+
+def _how_to_join(job: Job, bound: Address, in_files: Address, certs: Path) -> list[str]:
+    options: dict[str, object] = {}
+    if bound.is_loopback:
+        advice = f"Waiting for {plural(job.clients, 'site')}. In other terminals, from this folder:"
+        options |= {"server": bound} if bound != in_files else {}
+        options |= {"certs": certs} if certs != Path("certs") else {}
+        sites = [{"id": number, **options} for number in range(1, min(job.clients, EXAMPLES_SHOWN) + 1)]
+    else:
+        advice = (
+            f"Waiting for {plural(job.clients, 'site')}. Each needs its own file, from "
+            f"`{program()} certs issue --id NAME`, and then joins with:"
+        )
+        if in_files.is_loopback or in_files.port != bound.port:
+            options["server"] = Address("THIS-HOST" if in_files.is_loopback else in_files.host, bound.port)
+        sites = [{"certs": "site-NAME.pem", **options}]
+    if job.model == EXTERNAL:
+        keywords = [
+            ", ".join(f"{k}={v if k == 'id' else repr(str(v))}" for k, v in site.items()) for site in sites
+        ]
+        lines = [
+            f"with fedcore.join(model, {text}, examples=len(dataset)) as rounds: ..." for text in keywords
+        ]
+    else:
+        files = {
+            name: spec for name in ("model", "local", "partition") if names_a_file(spec := getattr(job, name))
+        }
+        words = [[word for k, v in (site | files).items() for word in (flag(k), str(v))] for site in sites]
+        lines = [shlex.join([program(), "join", *some]) for some in words]
+    more = [f"... up to id {job.clients}"] if bound.is_loopback and job.clients > len(sites) else []
+    return [advice, *(f"  {line}" for line in lines + more)]

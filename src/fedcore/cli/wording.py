@@ -1,0 +1,107 @@
+"""Events and results, in words."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fedcore.job import Job
+from fedcore.text import listing, plural, printable
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
+
+
+def sites(names: Sequence[str]) -> str:
+    return f"site{'s' * (len(names) > 1)} {listing(names)}"
+
+
+def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
+    """Aligned columns: the first `left` to the left, and the rest to the right."""
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(row)
+        ).rstrip()
+        for row in rows
+    )
+
+
+def describe_job(job: Job) -> str:
+    what = "the sites' own model" if job.model == "external" else f"{job.model} on {job.data}"
+    return f"{job.mode}, {job.aggregator}, {what}"
+
+
+def describe_scores(event: Mapping[str, Any]) -> str:
+    scores = [f"{name} {event[name]:.3f}" for name in ("accuracy", "loss") if name in event]
+    return "  ".join([*scores, f"up {size(event['bytes_up'])}", f"down {size(event['bytes_down'])}"])
+
+
+def describe_trouble(event: Mapping[str, Any]) -> str | None:
+    """The sentence for an event that the operator should notice, or None for any other."""
+    site, reason = event.get("site"), str(event.get("reason")).rstrip(".")
+    match event["event"]:
+        case "rejected":
+            return f"Rejected the update of site {site}: {reason}."
+        case "refused":
+            return f"Refused site {site}: {reason}."
+        case "dropped":
+            return f"Lost site {site}: {reason}."
+        case "left":
+            return f"Site {site} left: {reason}."
+        case "overdue":
+            return f"No longer waiting for site {site}: {reason}. It takes part again once it answers."
+        case "deadline":
+            return f"Round {event['round']} reached its deadline without {sites(event['missing'])}."
+        case "late" if not event["spare"]:
+            return f"The update of site {site} took {event['seconds']:.1f} s and came too late to count."
+        case "unchanged":
+            return f"The model is unchanged: {reason}."
+        case "unscored":
+            return f"The final scores lack the test rows of {sites(event['sites'])}, which did not answer."
+        case "waiting":
+            states = {"training": "still training", "silent": "not answering", "offline": "offline"}
+            whom = [f"{sites(event[key])} ({state})" for key, state in states.items() if event[key]]
+            short = (
+                f"Too few sites remain: {plural(event['needed'], 'more update')} needed. "
+                if event["needed"] > 0
+                else ""
+            )
+            return f"{short}Waiting for {'; '.join(whom) or 'a site to join or recover'}."
+        case "warning":
+            return str(event["text"])
+    return None
+
+
+def describe_result(summary: Mapping[str, Any]) -> str:
+    score = "" if summary["accuracy"] is None else f" Test accuracy {summary['accuracy']:.3f}."
+    lines = [f"Finished {plural(summary['rounds'], 'round')} in {summary['seconds']:.1f} s.{score}"]
+    for site, record in summary["per_client"].items():
+        counts = ", ".join(f"{record[key]} {key}" for key in ("late", "missed", "rejected") if record[key])
+        if counts and record["updates"] < summary["updates"] / len(summary["per_client"]) / 2:
+            lines.append(
+                f"Site {site} had little say: {plural(record['updates'], 'update')} counted ({counts})."
+            )
+    return "\n".join(map(printable, [*lines[:12], f"The model and the summary are in {summary['folder']}"]))
+
+
+def results_table(summaries: Sequence[Mapping[str, Any]], varied: Sequence[str]) -> str:
+    def number(key: str, form: str) -> list[str]:
+        return ["-" if summary[key] is None else form.format(summary[key]) for summary in summaries]
+
+    columns = {name: [str(summary["job"][name]) for summary in summaries] for name in varied} | {
+        "accuracy": number("accuracy", "{:.3f}"),
+        "f1": number("f1", "{:.3f}"),
+        "time": number("seconds", "{:.1f} s"),
+        **({"to goal": number("time_to_goal", "{:.1f} s")} if summaries[0]["job"]["goal"] else {}),
+        "per round": number("round_seconds", "{:.3f} s"),
+        "updates": number("updates", "{:,}"),
+        "rejected": number("rejected", "{:,}"),
+        "up": [size(summary["bytes_up"]) for summary in summaries],
+        "down": [size(summary["bytes_down"]) for summary in summaries],
+    }
+    return table([list(columns), *zip(*columns.values(), strict=True)], left=len(varied))

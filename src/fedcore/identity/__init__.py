@@ -1,0 +1,1 @@
+"""Who is who: the federation's certificate authority, and the files that prove an identity."""

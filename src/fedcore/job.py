@@ -1,0 +1,129 @@
+"""A job: every setting of a run. One definition serves as flag, TOML key and Python keyword."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import tomli_w
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from fedcore.errors import Refused
+from fedcore.text import flag, suggest
+
+FORMAT = 1
+EXTERNAL = "external"
+MAX_CLIENTS = 1_000_000
+
+Mode = Literal["sync", "semi-async", "async"]
+
+# Published methods, as presets of the other options.
+METHODS: dict[str, dict[str, Any]] = {
+    "fedavg": {"mode": "sync", "aggregator": "fedavg", "server_step": "sgd", "local": "plain"},
+    "fedasync": {"mode": "async", "server_step": "mix:alpha=0.6", "local": "prox:mu=0.005"},
+    "fedbuff": {"mode": "semi-async", "aggregator": "fedavg:by_size=false", "server_step": "sgd"},
+}
+
+# How long and for whom the server waits. An operator may change these when resuming a run.
+ADJUSTABLE = frozenset({"deadline", "quorum", "patience", "max_examples"})
+
+
+def _option(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+class Job(BaseModel):
+    """Build one with `make_job`, which fills in the defaults that depend on other settings."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    data: str = _option("digits", "The data set.")
+    partition: str = _option("dirichlet:alpha=0.5", "How a shared data set is divided among the sites.")
+    model: str = _option("mlp", "linear, mlp, FILE.py:function, or external (sites bring their own loop).")
+    init: str | None = _option(None, "A .safetensors file with the initial weights.")
+
+    method: str | None = _option(None, f"A published method, as a preset: {', '.join(METHODS)}.")
+    mode: Mode = _option("sync", "When updates are applied: sync, semi-async or async.")
+    aggregator: str = _option("fedavg", "How updates are combined, such as krum:f=2 or FILE.py:name.")
+    selector: str = _option("random", "How sites are chosen.")
+    local: str = _option("plain", "The rule for local training.")
+    server_step: str = _option(None, "How the aggregate moves the model.  [default: sgd; mix in async]")
+    staleness: str = _option("polynomial", "How old updates are discounted: constant, polynomial, hinge.")
+
+    clients: int = _option(2, "Sites to wait for.  [default: 2; 10 in bench]", ge=1, le=MAX_CLIENTS)
+    per_round: int = _option(None, "Sites training at once.  [default: all]", ge=1)
+    rounds: int = _option(40, "Length. Outside sync, a round is per-round updates.", ge=1, le=10**9)
+    buffer: int | None = _option(None, "Aggregate as soon as this many updates are in.", ge=1)
+    deadline: float | None = _option(None, "Aggregate what has arrived after this many seconds.", gt=0)
+    quorum: int | None = _option(None, "Never aggregate fewer updates than this.", ge=1)
+    patience: float = _option(30.0, "Least seconds to wait for a site that shows no progress.", ge=1)
+    max_staleness: int | None = _option(None, "Discard updates more versions old than this.", ge=0)
+    max_examples: int | None = _option(None, "The most rows that a site may claim to hold.", ge=1)
+
+    optimizer: Literal["sgd", "adam"] = _option("sgd", "The local optimiser: sgd or adam.")
+    lr: float = _option(None, "The local learning rate.  [default: 0.1; 0.003 with adam]", gt=0)
+    epochs: int = _option(2, "Passes over a site's rows in each task.", ge=1, le=100_000)
+    batch_size: int = _option(16, "Rows in each local step.", ge=1, le=2**31)
+    seed: int = _option(0, "The seed of every random choice.", ge=0, lt=2**63)
+    device: str = _option("auto", "Where sites train: auto, cpu, cuda or cuda:N.")
+
+    goal: float | None = _option(None, "An accuracy; the result says when it was reached.", gt=0, le=1)
+    speeds: str | None = _option(None, "How fast the sites are, in bench.  [default: lognormal:sigma=1]")
+
+    def differences(self, other: "Job") -> list[str]:
+        """The options that make `other` another job, as opposed to the same one adjusted."""
+        return [key for key, value in self if key not in ADJUSTABLE and getattr(other, key) != value]
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps({"format": FORMAT, **self.model_dump(exclude_none=True)})
+
+
+def make_job(settings: Mapping[str, Any]) -> Job:
+    """Check the settings, and complete them from the method's preset and the defaults."""
+    given = {key: value for key, value in settings.items() if value is not None}
+    for key, value in given.items():
+        if key not in Job.model_fields:
+            raise Refused(f"There is no option '{key}'. {suggest(key, Job.model_fields)}")
+        if isinstance(value, bool):  # pydantic would read `true` as 1
+            raise Refused(f"{flag(key)} takes a value, not true or false.")
+    method = _validate(given).method
+    if method is not None and method not in METHODS:
+        raise Refused(f"There is no method '{method}'. {suggest(method, METHODS)}")
+    given = METHODS.get(method or "", {}) | given
+    job = _validate(given)
+    dependent = {
+        "per_round": job.clients,
+        "server_step": "mix" if job.mode == "async" else "sgd",
+        "lr": 0.003 if job.optimizer == "adam" else 0.1,
+    }
+    return _validate(dependent | given)
+
+
+def _validate(settings: Mapping[str, Any]) -> Job:
+    try:
+        return Job(**settings)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key, value = str(first["loc"][0]), first["input"]
+        advice = f"{first['msg']}."
+        if first["type"] == "literal_error":
+            advice = suggest(str(value), get_args(Job.model_fields[key].annotation))
+        raise Refused(f"{flag(key)} cannot be {value!r}. {advice}") from None
+
+
+def read_job_file(path: Path) -> dict[str, Any]:
+    """The settings in a TOML file. Keys may be spelt as flags are, with hyphens."""
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise Refused(f"Cannot read the job file {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise Refused(f"The job file {path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise Refused(f"The job file {path} is not valid TOML: {error}.") from None
+    if table.pop("format", FORMAT) != FORMAT:
+        raise Refused(f"The job file {path} is not in format {FORMAT}. Upgrade fedcore to read it.")
+    settings = {key.lower().replace("-", "_"): value for key, value in table.items()}
+    if len(settings) < len(table):
+        raise Refused(f"The job file {path} sets one option under two spellings. Keep one.")
+    return settings

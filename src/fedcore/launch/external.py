@@ -1,0 +1,150 @@
+"""`fedcore.join`: taking part with a training loop of one's own."""
+
+import operator
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self, SupportsFloat
+
+from torch import Tensor, nn
+
+from fedcore.client.memory import SiteMemory
+from fedcore.errors import FedcoreError, Refused
+from fedcore.job import EXTERNAL
+from fedcore.launch.participation import leave, report_failure, site_folder, tasks
+from fedcore.messages import Reply, Task, Welcome
+from fedcore.models import Binding
+from fedcore.net.dialling import Route
+from fedcore.net.link import Link
+
+MAX_METRICS = 32
+MAX_METRIC_NAME = 64
+
+
+class TrainingTask:
+    """One turn of local training. The global weights are in the model when you get it."""
+
+    def __init__(self, task: Task, examples: int, state: dict[str, Any]) -> None:
+        self.round = task.round
+        self.version = task.version
+        self.examples = examples
+        # Yours to fill, such as with an optimiser's state. It stays at this site, survives a restart,
+        # and always comes back as it was after the last update that counted.
+        self.state = state
+        self.metrics: dict[str, float] = {}
+
+    def report(self, *, examples: int | None = None, **metrics: SupportsFloat) -> None:
+        """Send numbers with the update. `loss` is shown; `accuracy`, from 0 to 1, is what IFLF weighs by."""
+        if examples is not None:
+            self.examples = _whole_number(examples)
+        for name, value in metrics.items():
+            try:
+                self.metrics[name] = float(value.detach() if isinstance(value, Tensor) else value)
+            except (TypeError, ValueError, RuntimeError):
+                raise FedcoreError(f"report() takes single numbers, and '{name}' is not one.") from None
+        if len(self.metrics) > MAX_METRICS or any(len(name) > MAX_METRIC_NAME for name in metrics):
+            raise FedcoreError(
+                f"report() takes {MAX_METRICS} metrics, with names of {MAX_METRIC_NAME} letters."
+            )
+
+
+class Rounds:
+    """The tasks of one run. After the last, the model holds the final weights."""
+
+    def __init__(
+        self, binding: Binding, examples: int, route: Route, out: Path | None, give_up: float | None
+    ) -> None:
+        self._binding, self._examples, self._out = binding, examples, out
+        self._route, self._give_up = route, give_up
+        self._link: Link | None = None
+        self._in_hand: Task | None = None
+
+    def __enter__(self) -> Self:
+        self._link = Link(self._route, self._give_up)
+        self._tasks = self._train(self._link)
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+        assert self._link
+        if self._in_hand and isinstance(error, Exception):
+            report_failure(self._link, self._in_hand, error)
+        leave(self._link, error)
+        self._link = None
+
+    def __iter__(self) -> Iterator[TrainingTask]:
+        if self._link is None:
+            raise FedcoreError(
+                "Use it as `with fedcore.join(...) as rounds:`, and loop over `rounds` inside."
+            )
+        return self._tasks
+
+    def _prepare(self, welcome: Welcome) -> tuple[Binding, int]:
+        if welcome.job.model != EXTERNAL:
+            raise Refused(
+                f"The server trains its own --model {welcome.job.model!r}. Start it with --model external, "
+                "or take part with the command `fedcore join`."
+            )
+        self._memory = SiteMemory(site_folder(self._out, self._route.site, welcome))
+        return self._binding, self._examples
+
+    def _train(self, link: Link) -> Iterator[TrainingTask]:
+        for task, weights in tasks(link, self._prepare):
+            self._in_hand = task
+            if task.kind != "train":
+                raise FedcoreError(
+                    f"The server asked for a task of kind {task.kind}, which this loop cannot do."
+                )
+            self._binding.load(weights)
+            turn = TrainingTask(task, self._examples, self._memory.recall(task))
+            yield turn
+            self._binding.dump(into=weights)
+            self._memory.file(task, turn.state)
+            link.answer(Reply(task=task.id, examples=turn.examples, metrics=turn.metrics), weights)
+            self._in_hand = None
+            del weights
+
+
+def join(
+    model: nn.Module,
+    *,
+    examples: int,
+    id: int | str | None = None,
+    server: str | None = None,
+    certs: str | os.PathLike[str] = "certs",
+    server_name: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    give_up: float | None = None,
+) -> Rounds:
+    """Join a server started with `fedcore serve --model external`.
+
+        with fedcore.join(model, id=3, examples=len(dataset)) as rounds:
+            for task in rounds:
+                task.report(loss=train_one_epoch(model, loader))
+
+    Each pass of the loop starts with the global weights in `model`, and sends the model when it ends.
+
+    Args:
+        examples: This site's number of training rows: its weight in the mean.
+        id: This site's number or name. Not needed if `certs` is the site's own file.
+        server: HOST:PORT. By default the address in the site's file, or else 127.0.0.1:8443.
+        certs: The site's file, or the folder that holds it.
+        server_name: The name on the server's certificate, if it is not the host in `server`.
+        out: Where `task.state` is kept. By default under runs/.
+        give_up: Raise FedcoreError after this many seconds without a server. By default, keep trying.
+    """
+    if not isinstance(model, nn.Module):
+        raise Refused(f"join() takes a torch.nn.Module, not {type(model).__name__}.")
+    binding, examples = Binding(model), _whole_number(examples)
+    route = Route.find(id, Path(certs), server, server_name)
+    return Rounds(binding, examples, route, None if out is None else Path(out), give_up)
+
+
+def _whole_number(examples: int) -> int:
+    """Whether the count is credible is for the server to judge, since only it sees the others."""
+    try:
+        return max(-(2**63), min(operator.index(examples), 2**63 - 1))
+    except TypeError:
+        raise Refused(
+            f"examples must be a whole number, such as len(dataset), not {examples!r:.40}."
+        ) from None

@@ -1,0 +1,64 @@
+"""What every site does, whoever runs its training loop."""
+
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from fedcore.client.redaction import for_the_server
+from fedcore.errors import FedcoreError
+from fedcore.layout import Tensors
+from fedcore.messages import Failure, Frozen, Ready, Reply, Task, Welcome
+from fedcore.models import Binding
+from fedcore.net.link import Link, Preparation
+from fedcore.runs.claim import RUNS
+
+logger = logging.getLogger(__name__)
+
+
+def site_folder(out: Path | None, site: str, welcome: Welcome) -> Path:
+    """Each run has its own, so that no run's files replace another's."""
+    return (out or RUNS) / f"site-{site}-{welcome.run[-8:]}"
+
+
+def tasks(link: Link, prepare: Callable[[Welcome], tuple[Binding, int]]) -> Iterator[tuple[Task, Tensors]]:
+    """Yield the training and evaluation tasks. On return, the model holds the final weights.
+
+    `prepare` gives the site's model and its number of rows, once the job is known.
+    """
+    binding, worked = None, False
+    while True:
+        message, tensors = link.receive()
+        if isinstance(message, Welcome):
+            if worked:
+                raise FedcoreError(
+                    f"The server at {link.route.address} has started another run since this site joined. "
+                    "Join again to take part in that one."
+                )
+            binding, examples = prepare(message)
+            ready = Ready(
+                entries=binding.layout.entries, frozen_digest=binding.frozen_digest(), examples=examples
+            )
+            link.ready(Preparation(message, ready, binding.layout, binding.changes))
+            logger.info("Joined %s as site %s, with %s rows.", link.route.address, link.route.site, examples)
+            continue
+        assert binding, "the link passes nothing on before the site is ready"
+        if isinstance(message, Frozen):
+            binding.load(tensors)
+        elif isinstance(message, Task) and message.kind == "upload":
+            link.answer(Reply(task=message.id), binding.dump_whole())
+        elif isinstance(message, Task) and message.kind == "finish":
+            binding.load(tensors)
+            return
+        elif isinstance(message, Task):
+            worked = True
+            yield message, tensors
+        del tensors  # or two copies of the model would be here during the next download
+
+
+def report_failure(link: Link, task: Task, error: BaseException) -> None:
+    link.answer(Failure(task=task.id, reason=for_the_server(error)), {})
+
+
+def leave(link: Link, error: BaseException | None) -> None:
+    """Ctrl-C is leaving by choice. An error is not, and the server still counts on the site."""
+    link.close(for_the_server(error) if isinstance(error, Exception) else None)

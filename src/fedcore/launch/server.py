@@ -1,0 +1,97 @@
+"""Running a job as a server."""
+
+import asyncio
+import os
+import secrets
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fedcore.errors import FedcoreError
+from fedcore.identity.authority import provide_local
+from fedcore.identity.gate import Gate
+from fedcore.identity.names import Address, ip_address
+from fedcore.net.listener import Limits, bind
+from fedcore.net.loops import new_loop
+from fedcore.net.server import SocketPort
+from fedcore.programs.federation import federate
+from fedcore.programs.plan import Plan
+from fedcore.programs.run import Run
+from fedcore.runs import Listener, RunFolder
+from fedcore.text import plural
+
+# Runs beside the server, given its address. If it raises, the run stops.
+Companion = Callable[[Address], Awaitable[None]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Venue:
+    """Where a job runs, as opposed to what it is."""
+
+    address: Address
+    certs: Path
+    out: Path | None
+    allowed: Collection[str] = ()
+    limits: Limits = field(default_factory=Limits)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def serve(plan: Plan, venue: Venue, listener: Listener, companion: Companion | None = None) -> dict[str, Any]:
+    # Leave cores for TLS: torch's threads spin while they wait for each other.
+    torch.set_num_threads(min(torch.get_num_threads(), max(1, cores() // 2)))
+    address = ip_address(venue.address.host)
+    provide_local(venue.certs, hosts=[] if address and address.is_unspecified else [venue.address.host])
+    gate = Gate(venue.certs, venue.allowed)
+    with RunFolder(plan.job, venue.out, listener) as folder, bind(venue.address) as listening:
+        bound = Address(venue.address.host, listening.getsockname()[1])
+        run = None
+
+        async def main() -> dict[str, Any]:
+            nonlocal run
+            port = SocketPort(gate, venue.limits, folder.path)
+            run = Run(plan, folder, port, nonce=secrets.randbits(62))
+            run.log(
+                "listening", host=bound.host, port=bound.port, folder=str(folder.path), resumed=run.resumed
+            )
+            async with port.listening(listening):
+                summary = await _accompanied(federate(run), companion and companion(bound))
+                port.refuse_all("the run has finished")
+            return summary
+
+        try:
+            with asyncio.Runner(loop_factory=new_loop) as runner:
+                return runner.run(main())
+        except KeyboardInterrupt:
+            if not (run and folder.resumable):
+                raise
+            raise FedcoreError(
+                f"Stopped, with {plural(run.progress.rounds, 'round')} saved in {folder.path}. "
+                "To resume, run the same command again."
+            ) from None
+
+
+async def _accompanied(main: Awaitable[dict[str, Any]], companion: Awaitable[None] | None) -> dict[str, Any]:
+    if companion is None:
+        return await main
+    work, side = asyncio.ensure_future(main), asyncio.ensure_future(companion)
+    try:
+        await asyncio.wait([work, side], return_when=asyncio.FIRST_COMPLETED)
+        if not work.done():
+            side.result()
+        return await work
+    finally:
+        work.cancel()
+        side.cancel()
+        await asyncio.gather(work, side, return_exceptions=True)
+
+
+def insist_on_learning(summary: dict[str, Any]) -> None:
+    """A run in which no update counted has a folder like any other, but it is no success."""
+    if not summary["updates"]:
+        raise FedcoreError("No update could be used, so the model is unchanged. The reasons are above.")

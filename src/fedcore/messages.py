@@ -1,0 +1,170 @@
+"""What the server and a site say to each other. Only names and numbers: tensors travel beside a message."""
+
+from functools import cache
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+
+from fedcore.errors import ProtocolError
+from fedcore.job import Job
+
+PROTOCOL = 1
+MAX_REASON_LENGTH = 1000
+
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+Name = Annotated[str, Field(max_length=500)]
+Reason = Annotated[str, Field(max_length=MAX_REASON_LENGTH)]
+Role = Literal["trainable", "statistic", "counter", "frozen", "alias"]
+TaskKind = Literal["upload", "train", "evaluate", "finish"]
+
+
+class Entry(NamedTuple):
+    """One item of a model's state dict. An alias shares the memory of the entry named `owner`."""
+
+    name: Name
+    role: Role
+    dtype: Name
+    shape: Annotated[tuple[Count, ...], Field(max_length=16, fail_fast=True)]
+    owner: Name | None = None
+
+
+class Validation(NamedTuple):
+    """Sums over a site's validation rows."""
+
+    rows: Count
+    correct: Count
+    loss: float
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+class Hello(Message):
+    """Site: the first message. Its shape never changes, so any two versions can read it."""
+
+    type: Literal["hello"] = "hello"
+    protocol: int = PROTOCOL
+    site: Name
+    check_only: bool = False
+
+
+class Admitted(Message):
+    """Server: the certificate is good. Either side hangs up after `idle_seconds` of silence."""
+
+    type: Literal["admitted"] = "admitted"
+    idle_seconds: Annotated[float, Field(ge=1, le=86_400)]
+
+
+class Refusal(Message):
+    """Server: this site cannot take part, and should not try again unchanged."""
+
+    type: Literal["refusal"] = "refusal"
+    reason: Reason
+
+
+class Welcome(Message):
+    """Server: the run and its job. `share` is the site's part of a data set that all sites have."""
+
+    type: Literal["welcome"] = "welcome"
+    run: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+    job: Job
+    share: Count
+
+
+class Ready(Message):
+    """Site: my model and the size of my data. `holding` is a task from before a reconnection."""
+
+    type: Literal["ready"] = "ready"
+    entries: Annotated[tuple[Entry, ...], Field(fail_fast=True)]
+    frozen_digest: Name
+    examples: int
+    holding: int | None = None
+
+
+class Frozen(Message):
+    """Server: the frozen weights, for a site whose own differ."""
+
+    type: Literal["frozen"] = "frozen"
+    digest: Name
+
+
+class Task(Message):
+    """Server: work to do, with the weights of `version` beside it. It replaces any earlier task."""
+
+    type: Literal["task"] = "task"
+    id: Count
+    kind: TaskKind
+    model: Count = 0
+    version: Count = 0
+    round: Count = 0
+    turn: Count = 0  # how many training tasks this site had before; it seeds the training
+    # The site's last task that counted, then those to which a crash could still roll the run back.
+    lineage: Annotated[tuple[Count, ...], Field(max_length=8)] = ()
+
+
+class Remind(Message):
+    """Server: I still want the answer to the task that you hold."""
+
+    type: Literal["remind"] = "remind"
+    task: Count
+
+
+class Working(Message):
+    """Site: my download or training has advanced since I last said so."""
+
+    type: Literal["working"] = "working"
+
+
+class Reply(Message):
+    """Site: a task's result. `validation` scores the weights received, before any training."""
+
+    type: Literal["reply"] = "reply"
+    task: int
+    examples: int = 0
+    metrics: Annotated[dict[Annotated[str, Field(max_length=64)], float], Field(max_length=32)] = {}
+    validation: Validation | None = None
+
+
+class Failure(Message):
+    """Site: the task raised an error."""
+
+    type: Literal["failure"] = "failure"
+    task: int
+    reason: Reason
+
+
+class Rejection(Message):
+    """Server: your reply was not used."""
+
+    type: Literal["rejection"] = "rejection"
+    reason: Reason
+
+
+class Goodbye(Message):
+    """Site: I am leaving, by choice or because of `error`."""
+
+    type: Literal["goodbye"] = "goodbye"
+    error: Reason | None = None
+
+
+FromSite = Hello | Ready | Working | Reply | Failure | Goodbye
+FromServer = Admitted | Refusal | Welcome | Frozen | Task | Remind | Rejection
+
+
+def clipped(reason: str) -> str:
+    return reason[:MAX_REASON_LENGTH]
+
+
+@cache
+def _adapter() -> TypeAdapter[FromSite | FromServer]:
+    return TypeAdapter(Annotated[FromSite | FromServer, Field(discriminator="type")])
+
+
+def read_message(fields: dict[str, Any]) -> Message:
+    try:
+        return _adapter().validate_python(fields)
+    except ValidationError as error:
+        first = error.errors(include_url=False, include_input=False, include_context=False)[0]
+        place = ".".join(map(str, first["loc"])) or "type"
+        raise ProtocolError(f"a message is malformed at {place:.100}: {first['msg']:.200}") from None

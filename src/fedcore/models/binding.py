@@ -1,0 +1,97 @@
+"""The tie between a live torch module and its layout."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor, nn
+
+from fedcore.errors import FedcoreError, Refused
+from fedcore.layout import Layout, Tensors, allocate_all, is_finite
+from fedcore.messages import Entry, Role
+from fedcore.wire.frames import MAX_LIST_LENGTH
+
+
+class Binding:
+    def __init__(self, model: nn.Module) -> None:
+        # Compiling and data parallelism prefix every name. Other sites may use neither.
+        while (inner := _wrapped(model)) is not None:
+            model = inner
+        self._model = model
+        self._state = self._read_state()
+        if any(map(nn.parameter.is_lazy, self._state.values())):
+            raise Refused("The model has lazy layers with no shape yet. Run one batch through it first.")
+        if len(self._state) > MAX_LIST_LENGTH:
+            raise Refused(f"The model has {len(self._state):,} tensors; the limit is {MAX_LIST_LENGTH:,}.")
+        # A buffer that holds infinities, such as an attention mask, is a constant and not a statistic.
+        self._constants = {
+            name
+            for name, tensor in self._state.items()
+            if not isinstance(tensor, nn.Parameter) and not is_finite(tensor)
+        }
+        try:
+            self.layout = Layout(_describe(self._state, self._constants))
+        except FedcoreError as error:
+            raise Refused(f"This model cannot be federated: {error}.") from None
+
+    def load(self, segments: Tensors) -> None:
+        """Copy segments into the model, in place, so that an optimiser keeps its parameters."""
+        self._state = self._read_state()
+        with torch.no_grad():
+            for name, place in self.layout.places.items():
+                if place.segment in segments:
+                    self._state[name].copy_(self.layout.view(segments, name))
+
+    def dump(self, into: Tensors) -> Tensors:
+        """Copy the model into segments, after checking that it is still the model that joined."""
+        self._state = self._read_state()
+        if problem := self.layout.difference(_describe(self._state, self._constants)):
+            raise FedcoreError(
+                f"The model changed after joining: {problem}. "
+                "Add, cast, tie and freeze layers before joining, in the same way at every site."
+            )
+        return self.layout.pack(self._state, into)
+
+    def dump_whole(self) -> Tensors:
+        return self.dump(allocate_all(self.layout.whole))
+
+    def frozen_digest(self) -> str:
+        return self.layout.frozen_digest(self._state)
+
+    def changes(self) -> int:
+        """A number that rises whenever an optimiser steps. It tells slow training from a hang."""
+        return sum(tensor._version for tensor in self._state.values() if not tensor.is_inference())
+
+    def _read_state(self) -> dict[str, Tensor]:
+        # Read afresh each time: moving a model to a device replaces its buffers.
+        state = self._model.state_dict(keep_vars=True)
+        return {name: value for name, value in state.items() if isinstance(value, Tensor)}
+
+
+def _wrapped(model: nn.Module) -> nn.Module | None:
+    if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        inner: nn.Module = model.module
+        return inner
+    return model._modules.get("_orig_mod")
+
+
+def _describe(state: Tensors, constants: Collection[str]) -> list[Entry]:
+    owners: dict[object, str] = {}
+    entries = []
+    for name in sorted(state):
+        tensor = state[name]
+        shape, dtype = tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
+        memory = (tensor.device, tensor.data_ptr(), shape, tensor.stride(), dtype)
+        owner = owners.setdefault(memory, name) if tensor.numel() else name
+        if owner == name:
+            entries.append(Entry(name, _role(tensor, name in constants), dtype, shape))
+        else:
+            entries.append(Entry(name, "alias", dtype, shape, owner))
+    return entries
+
+
+def _role(tensor: Tensor, constant: bool) -> Role:
+    if isinstance(tensor, nn.Parameter):
+        return "trainable" if tensor.requires_grad else "frozen"
+    if constant:
+        return "frozen"
+    return "statistic" if tensor.is_floating_point() else "counter"

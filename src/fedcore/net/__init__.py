@@ -1,0 +1,1 @@
+"""The transport: TLS 1.3 over asyncio, for the server and for sites."""

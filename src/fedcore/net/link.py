@@ -1,0 +1,268 @@
+"""A site's line to the server. It lives on a background thread, so training never holds up a heartbeat.
+
+It reconnects by itself, and keeps the site's last answer until the server moves on.
+"""
+
+import asyncio
+import logging
+import math
+import os
+import random
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import wait
+from dataclasses import dataclass
+from functools import cache
+
+from fedcore.errors import FedcoreError, ProtocolError, Refused
+from fedcore.identity.credentials import Credentials
+from fedcore.layout import Layout, Tensors
+from fedcore.messages import (
+    Failure,
+    Frozen,
+    Goodbye,
+    Message,
+    Ready,
+    Refusal,
+    Rejection,
+    Remind,
+    Reply,
+    Task,
+    Welcome,
+    Working,
+)
+from fedcore.net.connection import LINGER_SECONDS, Connection
+from fedcore.net.dialling import Distrust, Route, TurnedAway, dial
+from fedcore.net.loops import new_loop
+from fedcore.net.tls_errors import describe
+from fedcore.text import printable
+from fedcore.wire.frames import Specs, mismatch
+
+logger = logging.getLogger(__name__)
+
+FIRST_RETRY_SECONDS = 0.1
+LONGEST_RETRY_SECONDS = 4.0
+REPEAT_NOTICE_SECONDS = 600
+
+_starting = threading.Lock()
+
+
+@cache
+def _background_loop(process: int) -> asyncio.AbstractEventLoop:
+    """One for all the sites in a process. A forked child gets its own."""
+    loop = new_loop()
+    threading.Thread(target=loop.run_forever, name="fedcore-network", daemon=True).start()
+    return loop
+
+
+@dataclass
+class Preparation:
+    """What the site has made ready in answer to a welcome."""
+
+    welcome: Welcome
+    ready: Ready
+    layout: Layout
+    changes: Callable[[], int]  # differs between calls while training advances
+
+
+class Link:
+    """The public methods are for the site's own thread. Everything else runs on the network's."""
+
+    def __init__(self, route: Route, give_up: float | None = None) -> None:
+        self.route = route
+        self._give_up = math.inf if give_up is None else give_up
+        # One of each type at most, so that a server cannot fill our memory.
+        self._mail: dict[type, tuple[Message, Tensors] | Exception] = {}
+        self._mail_came = threading.Condition()
+        self._connection: Connection | None = None
+        self._welcome: Welcome | None = None  # on this connection
+        self._prepared: Preparation | None = None
+        self._holding: int | None = None
+        self._wanted = False  # whether this connection has asked for the task that we hold
+        self._answer: tuple[Reply | Failure, Tensors] | None = None
+        self._goodbye: Goodbye | None = None
+        with _starting:
+            self._loop = _background_loop(os.getpid())
+        self._task: asyncio.Task[None] | None = None
+        self._ended = asyncio.run_coroutine_threadsafe(self._run(), self._loop)
+
+    def receive(self) -> tuple[Message, Tensors]:
+        """Wait for a Welcome, Frozen or Task. Raises what ended the link."""
+        with self._mail_came:
+            self._mail_came.wait_for(lambda: self._mail)
+            mail = self._mail.pop(next(iter(self._mail)))
+        if isinstance(mail, Exception):
+            raise mail
+        return mail
+
+    def has_mail(self) -> bool:
+        """Whether the server has moved on, so that the task in hand is of no more use."""
+        return bool(self._mail)
+
+    def wait_for_mail(self, seconds: float) -> None:
+        with self._mail_came:
+            self._mail_came.wait_for(lambda: self._mail, seconds)
+
+    def ready(self, prepared: Preparation) -> None:
+        self._loop.call_soon_threadsafe(self._set_prepared, prepared)
+
+    def answer(self, message: Reply | Failure, tensors: Tensors) -> None:
+        self._loop.call_soon_threadsafe(self._set_answer, message, tensors)
+
+    def close(self, error: str | None = None) -> None:
+        self._loop.call_soon_threadsafe(self._leave, Goodbye(error=error))
+        wait([self._ended], timeout=3 * LINGER_SECONDS)
+
+    def _post(self, mail: tuple[Message, Tensors] | Exception) -> None:
+        kind = Exception if isinstance(mail, Exception) else type(mail[0])
+        with self._mail_came:
+            if kind is Welcome:
+                self._mail.clear()
+            self._mail.pop(kind, None)
+            self._mail[kind] = mail
+            self._mail_came.notify()
+
+    def _leave(self, goodbye: Goodbye) -> None:
+        if self._task and not self._goodbye:
+            self._goodbye = goodbye
+            self._task.cancel()
+
+    def _set_prepared(self, prepared: Preparation) -> None:
+        self._prepared, self._holding, self._answer = prepared, None, None
+        self._say_ready()
+
+    def _say_ready(self) -> bool:
+        prepared, welcome = self._prepared, self._welcome
+        if not (self._connection and prepared and welcome):
+            return False
+        if (prepared.welcome.run, prepared.welcome.share) != (welcome.run, welcome.share):
+            return False
+        self._connection.send(prepared.ready.model_copy(update={"holding": self._holding}))
+        return True
+
+    def _set_answer(self, message: Reply | Failure, tensors: Tensors) -> None:
+        if message.task == self._holding:
+            self._answer = message, tensors
+            self._send_answer()
+
+    def _send_answer(self) -> None:
+        if self._connection and self._answer and self._wanted:
+            self._connection.send(*self._answer)
+            self._wanted = False
+
+    async def _run(self) -> None:
+        self._task = asyncio.current_task()
+        try:
+            await self._stay_connected()
+        except ProtocolError as error:
+            self._post(
+                FedcoreError(f"Left {self.route.address}, which broke the protocol: {printable(str(error))}.")
+            )
+        except Exception as error:
+            self._post(error)
+        except asyncio.CancelledError:
+            pass
+
+    async def _stay_connected(self) -> None:
+        delay, lost_at, said_at, said, admitted_before = FIRST_RETRY_SECONDS, time.monotonic(), 0.0, "", False
+        while True:
+            credentials = None
+            try:
+                credentials = self.route.credentials()
+                connection = await dial(self.route, credentials)
+                admitted_before, connected_at, said = True, time.monotonic(), ""
+                try:
+                    return await self._converse(connection)
+                finally:
+                    lost_at = time.monotonic()
+                    if lost_at - connected_at > delay:  # otherwise something cuts us off at once
+                        delay = FIRST_RETRY_SECONDS
+            except OSError as error:
+                problem = f"Site {self.route.site} cannot reach {self.route.address}: {describe(error)}."
+            except TurnedAway:
+                if not self._is_renewed(credentials):
+                    raise
+                continue
+            except (Distrust, Refused) as error:
+                if not admitted_before:
+                    raise
+                problem = str(error)  # in mid-run, somebody may yet renew the certificate
+            now = time.monotonic()
+            if now - lost_at >= self._give_up:
+                raise FedcoreError(f"{problem} Gave up after {self._give_up:g} s.")
+            if problem != said or now - said_at > REPEAT_NOTICE_SECONDS:
+                logger.warning("%s Trying again until it works.", problem)
+                said, said_at = problem, now
+            await asyncio.sleep(delay * random.uniform(0.5, 1))  # so that sites do not all return together
+            delay = min(2 * delay, LONGEST_RETRY_SECONDS)
+
+    def _is_renewed(self, used: Credentials | None) -> bool:
+        return used is not None and self.route.credentials().certificate != used.certificate
+
+    async def _converse(self, connection: Connection) -> None:
+        self._connection = connection
+        reporter = None
+        try:
+            while not self._goodbye:
+                message, specs = await connection.receive()
+                if isinstance(message, Welcome) and not self._welcome and not specs:
+                    self._welcome = message
+                    reporter = asyncio.create_task(
+                        self._report_progress(connection, message.job.patience / 15)
+                    )
+                    if not self._say_ready():
+                        self._post((message, {}))
+                elif message:
+                    await self._handle(connection, message, specs)
+        finally:
+            self._connection, self._welcome, self._wanted = None, None, False
+            if reporter:
+                reporter.cancel()
+            if self._goodbye:
+                connection.send(self._goodbye)
+            await connection.close(gently=self._goodbye is not None)
+
+    async def _handle(self, connection: Connection, message: Message, specs: Specs) -> None:
+        prepared = self._prepared
+        if problem := mismatch(_tensors_due(message, prepared), specs):
+            raise ProtocolError(f"its tensors do not fit this site's model: {problem}")
+        match message:
+            case Refusal():
+                raise TurnedAway(self.route.site, message)
+            case Rejection(reason=reason):
+                logger.warning("The server rejected site %s's reply: %s.", self.route.site, printable(reason))
+            case Remind(task=task) if task == self._holding:
+                self._wanted = True
+                self._send_answer()
+            case Frozen(digest=digest) if prepared:
+                self._post((message, await connection.receive_tensors(specs)))
+                prepared.ready = prepared.ready.model_copy(update={"frozen_digest": digest})
+            case Task() if prepared:
+                self._holding, self._answer = None, None
+                weights = await connection.receive_tensors(specs)
+                self._holding, self._wanted = message.id, True
+                self._post((message, weights))
+                if message.kind == "finish":
+                    self._goodbye = Goodbye()
+            case _:
+                raise ProtocolError(f"it sent a {type(message).__name__} message out of turn")
+
+    async def _report_progress(self, connection: Connection, seconds: float) -> None:
+        """Lets the server tell a slow site from a hung one, which sends heartbeats just the same."""
+        before = None
+        while True:
+            await asyncio.sleep(seconds)
+            now = connection.slice_at, self._prepared and self._prepared.changes()
+            if now != before and not self._answer:
+                connection.send(Working())
+            before = now
+
+
+def _tensors_due(message: Message, prepared: Preparation | None) -> Specs:
+    """The site's own model decides what it will allocate, never the server's word."""
+    if prepared and isinstance(message, Frozen):
+        return prepared.layout.frozen
+    if prepared and isinstance(message, Task) and message.kind != "upload":
+        return prepared.layout.moving
+    return {}

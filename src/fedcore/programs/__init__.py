@@ -1,0 +1,1 @@
+"""Programs: what the server does, written against a port so that they know no socket and no clock."""

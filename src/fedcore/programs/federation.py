@@ -1,0 +1,41 @@
+"""Horizontal federated learning, from the first site's arrival to the summary."""
+
+from typing import Any
+
+from fedcore.layout import sha256
+from fedcore.programs import closing
+from fedcore.programs.coordinator import Coordinator, Hopeless
+from fedcore.programs.opening import open_run
+from fedcore.programs.run import Run
+from fedcore.programs.summary import make_summary
+
+
+async def federate(run: Run) -> dict[str, Any]:
+    """Each step is durable before the next begins, so a crash repeats only the step that it hit."""
+
+    def save_model() -> str:
+        state = run.state_dict()
+        run.folder.save_model(state)
+        return sha256(state)
+
+    try:
+        await open_run(run)
+        await Coordinator(run).train()
+    except Hopeless as error:
+        for site_id in run.attendance.online:
+            run.port.refuse(site_id, f"the run has stopped. {error}")
+        await run.port.compute(save_model)
+        raise Hopeless(f"{error} The last good model is in {run.folder.path}.") from None
+    finally:
+        await run.saved()
+
+    model_sha256 = await run.port.compute(save_model)
+    if run.progress.scores is None:
+        await closing.evaluate(run)
+        await run.save()
+        await run.saved()
+    await closing.deliver(run)
+    summary = make_summary(run, model_sha256)
+    run.log("finished", rounds=run.progress.rounds)
+    run.folder.save_summary(summary)
+    return summary

@@ -1,0 +1,94 @@
+"""Where the model comes from, and whether a site's model is the same one."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from fedcore.errors import FedcoreError, Refused
+from fedcore.layout import Layout, Tensors, allocate_all, is_finite
+from fedcore.messages import Entry
+from fedcore.models import Binding, build_model
+from fedcore.programs.plan import Plan
+from fedcore.runs.model_file import read_model
+
+
+class Origin:
+    """The server builds the model if it can. Otherwise the first site to join describes it."""
+
+    def __init__(self, layout: Layout | None = None, init: Tensors | None = None) -> None:
+        self.layout = layout
+        self._settled = layout is not None
+        self._init = init
+        self._initial: Tensors | None = None
+        self.frozen: Tensors = {}
+        self.frozen_digest: str | None = None
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Origin":
+        job = plan.job
+        init = read_model(Path(job.init)) if job.init else None
+        for name, tensor in (init or {}).items():
+            if tensor.is_floating_point() and torch.isnan(tensor).any():
+                raise Refused(f"--init {job.init} has NaN in '{name}'. Start from other weights.")
+        if plan.schema is None:
+            return cls(init=init)
+        binding = Binding(build_model(job.model, plan.schema, job.seed))
+        origin = cls(binding.layout, init)
+        if problem := origin._misfit(binding.layout):
+            raise Refused(f"--init {job.init} does not fit --model {job.model}: {problem}.")
+        origin._initial = None if init else binding.dump_whole()
+        return origin
+
+    def objection(self, entries: Sequence[Entry]) -> str | None:
+        """Why a site with these entries cannot take part."""
+        if self.layout:
+            problem = self.layout.difference(entries)
+            return problem and f"its model differs: {problem}"
+        try:
+            layout = Layout(entries)
+        except FedcoreError as error:
+            return str(error)
+        if problem := self._misfit(layout):
+            return f"its model does not fit the server's --init file: {problem}"
+        self.layout = layout
+        return None
+
+    def reopen(self) -> None:
+        """Forget a layout that no site here vouches for, so that a mistaken first site can correct it."""
+        if not self._settled:
+            self.layout = None
+
+    def take_initial(self) -> Tensors | None:
+        """All segments of the initial model, or None if a site must upload them."""
+        if self._init is None or self.layout is None:
+            initial, self._initial = self._initial, None
+            return initial
+        init, self._init = _by_owner(self._init, self.layout), None
+        return self.layout.pack(init, allocate_all(self.layout.whole))
+
+    def settle(self, layout: Layout, frozen: Tensors) -> None:
+        self.layout, self.frozen, self._settled = layout, frozen, True
+        names = [entry.name for entry in layout.entries if entry.role == "frozen"]
+        self.frozen_digest = layout.frozen_digest({name: layout.view(frozen, name) for name in names})
+
+    def _misfit(self, layout: Layout) -> str | None:
+        if self._init is None:
+            return None
+        if extra := self._init.keys() - layout.by_name.keys():
+            return f"the model has no '{min(extra)}'"
+        init = _by_owner(self._init, layout)
+        for name in layout.places:
+            entry = layout.by_name[name]
+            if name not in init:
+                return f"the file has no '{name}'"
+            if init[name].shape != entry.shape:
+                return f"'{name}' is {list(entry.shape)}, but {list(init[name].shape)} in the file"
+            if entry.role != "frozen" and not is_finite(init[name]):
+                return f"'{name}' is not finite in the file"
+        return None
+
+
+def _by_owner(state: Tensors, layout: Layout) -> Tensors:
+    """A file may keep tied weights under any one of their names."""
+    return {layout.by_name[name].owner or name: tensor for name, tensor in state.items()}

@@ -1,0 +1,45 @@
+"""What a checkpoint holds besides tensors."""
+
+from dataclasses import dataclass, field
+from functools import cache
+
+from pydantic import TypeAdapter
+
+from fedcore.messages import Entry
+from fedcore.selection import Site
+from fedcore.training.scores import Scores
+
+
+@dataclass(kw_only=True)
+class Progress:
+    run: str
+    version: int = 0
+    rounds: int = 0
+    updates: int = 0
+    rejected: int = 0
+    seconds: float = 0.0
+    bytes_up: int = 0
+    bytes_down: int = 0
+    time_to_goal: float | None = None
+    scores: Scores | None = None  # set once the final evaluation is done
+    site_scores: dict[str, Scores] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class SavedState:
+    progress: Progress
+    entries: tuple[Entry, ...]
+    sites: list[Site]
+    present: list[str]
+
+    def to_json(self) -> str:
+        return _adapter().dump_json(self).decode()
+
+    @staticmethod
+    def from_json(text: str) -> "SavedState":
+        return _adapter().validate_json(text)
+
+
+@cache
+def _adapter() -> TypeAdapter[SavedState]:
+    return TypeAdapter(SavedState)

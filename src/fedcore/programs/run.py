@@ -1,0 +1,138 @@
+"""The state that a run's phases share, and its way to and from the checkpoint."""
+
+import itertools
+from collections.abc import Awaitable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from fedcore.layout import Layout, Tensors, Weights
+from fedcore.messages import Rejection, Task, TaskKind, clipped
+from fedcore.programs.attendance import Attendance
+from fedcore.programs.dispatcher import Dispatcher
+from fedcore.programs.global_model import GlobalModel
+from fedcore.programs.origin import Origin
+from fedcore.programs.plan import Plan
+from fedcore.programs.port import Port
+from fedcore.programs.progress import Progress, SavedState
+from fedcore.programs.roster import Roster
+from fedcore.runs import Checkpoint, RunFolder
+from fedcore.selection import Site
+
+LINEAGE = 4  # the present, the checkpoint being written, and the two on disk
+
+
+class Run:
+    model: GlobalModel  # from the checkpoint, or from `begin`
+
+    def __init__(self, plan: Plan, folder: RunFolder, port: Port, nonce: int) -> None:
+        """`nonce` is 62 bits that differ each time the server starts, so that no task id is used twice."""
+        self.plan, self.job, self.folder, self.port = plan, plan.job, folder, port
+        self._task_ids = itertools.count(nonce >> 32 << 21)  # under 2**53, so JSON readers keep them exact
+        self._saving: Awaitable[None] | None = None
+        self._clock_zero: float | None = None
+
+        checkpoint = folder.roll_back()
+        state = checkpoint and SavedState.from_json(checkpoint.state)
+        self.resumed = checkpoint is not None
+        self.progress = state.progress if state else Progress(run=f"{nonce:016x}")
+        self._earlier_bytes = self.progress.bytes_up, self.progress.bytes_down
+        self.roster = Roster(self.job, state.sites if state else ())
+        self.origin = Origin() if state else Origin.of(plan)
+        self.attendance = Attendance(port, self.log, self.roster, self.origin, self.job, self.progress.run)
+        self.dispatcher = Dispatcher(port, self.log, self.roster, self.attendance, self.origin)
+        if checkpoint and state:
+            self._restore(state, checkpoint.tensors)
+
+    def _restore(self, state: SavedState, tensors: Tensors) -> None:
+        layout = Layout(state.entries)
+        self.origin.settle(layout, self.folder.load_frozen() if layout.frozen else {})
+        weights = Weights(**_under("model", tensors))
+        self.model = GlobalModel.of(layout, weights, self.progress.version)
+        for slot, piece in self.plan.stateful.items():
+            piece.state.update(_under(slot, tensors))
+        self.attendance.started = True
+        for site_id in state.present:
+            self.attendance.excused[site_id] = self.port.now() + self.job.patience
+            self.dispatcher.refresh(site_id)
+
+    async def begin(self, layout: Layout, segments: Tensors) -> None:
+        """Make the initial model durable, before any site works on it."""
+        self.attendance.started = True
+        frozen = {name: segments[name] for name in layout.frozen}
+        await self.port.compute(partial(self.origin.settle, layout, frozen))
+        if frozen:
+            await self.port.compute(partial(self.folder.save_frozen, frozen))
+        self.model = GlobalModel.of(layout, layout.widen(segments), version=0)
+        await self.save()
+        await self.saved()
+
+    def start_clock(self) -> None:
+        self._clock_zero = self.port.now() - self.progress.seconds
+
+    def seconds(self) -> float:
+        """The run's clock. It stands still while the server is down or waits to start."""
+        return self.progress.seconds if self._clock_zero is None else self.port.now() - self._clock_zero
+
+    def traffic(self) -> dict[str, int]:
+        up, down = self._earlier_bytes
+        return {"bytes_up": up + self.port.bytes_up, "bytes_down": down + self.port.bytes_down}
+
+    def log(self, event: str, **fields: Any) -> None:
+        self.folder.log({"event": event, "time": round(self.seconds(), 6), **fields})
+
+    def new_task(self, kind: TaskKind, site: Site) -> Task:
+        progress = self.progress
+        return Task(
+            id=next(self._task_ids),
+            kind=kind,
+            version=progress.version,
+            round=progress.rounds + (kind == "train"),
+            turn=site.turns,
+            lineage=tuple(site.lineage),
+        )
+
+    def note_score(self, accuracy: float | None) -> None:
+        if self.progress.time_to_goal is None and self.job.goal and (accuracy or 0) >= self.job.goal:
+            self.progress.time_to_goal = self.seconds()
+
+    def reject(self, site: Site, reason: str) -> None:
+        site.rejected += 1
+        self.progress.rejected += 1
+        self.log("rejected", site=site.id, reason=reason)
+        self.port.send(site.id, Rejection(reason=clipped(reason)))
+
+    async def save(self) -> None:
+        """Start writing a checkpoint of this moment. It overlaps with the next round's downloads."""
+        await self.saved()
+        progress = self.progress
+        progress.seconds = self.seconds()
+        progress.bytes_up, progress.bytes_down = self.traffic().values()
+        sites = [site for site in self.roster.sites.values() if site.joined]
+        for site in sites:
+            site.lineage = (site.lineage[:1] + site.lineage)[:LINEAGE]
+        present = [site.id for site in sites if self.attendance.is_present(site.id)]
+        state = SavedState(progress=progress, entries=self.model.layout.entries, sites=sites, present=present)
+        tensors = {f"model/{name}": flat for name, flat in self.model.weights._asdict().items()}
+        for slot, piece in self.plan.stateful.items():
+            # The selector works on during the write. The others wait for `saved`, so need no copy.
+            copy = Tensor.clone if slot == "selector" else Tensor.contiguous
+            tensors |= {f"{slot}/{name}": copy(tensor) for name, tensor in piece.state.items()}
+        checkpoint = Checkpoint(state.to_json(), tensors, self.folder.events_bytes())
+        self._saving = self.port.compute(partial(self.folder.save_checkpoint, checkpoint))
+
+    async def saved(self) -> None:
+        """Wait until the last checkpoint is durable."""
+        if saving := self._saving:
+            self._saving = None
+            await saving
+
+    def state_dict(self) -> Tensors:
+        return self.model.layout.unpack({**self.model.segments, **self.origin.frozen})
+
+
+def _under(prefix: str, tensors: Tensors) -> dict[str, Tensor]:
+    return {
+        name.partition("/")[2]: tensor for name, tensor in tensors.items() if name.startswith(prefix + "/")
+    }

@@ -1,0 +1,46 @@
+"""summary.json. docs/runs.md describes its keys."""
+
+import statistics
+from typing import Any
+
+from fedcore.programs.run import Run
+from fedcore.text import natural_order
+from fedcore.training.scores import SCORES
+
+FORMAT = 1
+
+
+def make_summary(run: Run, model_sha256: str) -> dict[str, Any]:
+    progress = run.progress
+    sites = sorted((s for s in run.roster.sites.values() if s.joined), key=lambda s: natural_order(s.id))
+    accuracies = [a for scores in progress.site_scores.values() if (a := scores["accuracy"]) is not None]
+    round_seconds = [event["seconds"] for event in run.folder.events("round")]
+    return {
+        "format": FORMAT,
+        "folder": str(run.folder.path),
+        "job": run.plan.resolved_settings(),
+        "rounds": progress.rounds,
+        "updates": progress.updates,
+        "rejected": progress.rejected,
+        "late": sum(site.late for site in sites),
+        "seconds": progress.seconds,
+        "virtual_seconds": None,
+        "round_seconds": statistics.median(round_seconds) if round_seconds else None,
+        "time_to_goal": progress.time_to_goal,
+        **(progress.scores or {}),
+        "accuracy_variance": statistics.pvariance(accuracies) if accuracies else None,
+        "per_client": {
+            site.id: {
+                **progress.site_scores.get(site.id, dict.fromkeys(SCORES)),
+                "examples": site.examples,
+                "updates": site.updates,
+                "rejected": site.rejected,
+                "late": site.late,
+                "missed": site.missed,
+                "reported": site.metrics,
+            }
+            for site in sites
+        },
+        **run.traffic(),
+        "model_sha256": model_sha256,
+    }

@@ -1,0 +1,130 @@
+"""Everything that a run reads from and writes to disk."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+
+from safetensors import SafetensorError
+
+from fedcore.errors import FedcoreError
+from fedcore.files import write_atomically
+from fedcore.job import Job
+from fedcore.layout import Tensors
+from fedcore.runs.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from fedcore.runs.claim import CHECKPOINT, EVENTS, JOB, LOCK, MODEL, SUMMARY, claim
+from fedcore.runs.model_file import write_model
+
+PREVIOUS = "checkpoint.previous.safetensors"
+FROZEN = "checkpoint.frozen.safetensors"
+
+Event = dict[str, Any]
+Listener = Callable[[Event], None]
+
+
+class RunFolder:
+    def __init__(self, job: Job, out: Path | None, listener: Listener) -> None:
+        self.path, self._lock = claim(job, out)
+        self._job = job
+        self._listener = listener
+        with self._writing():
+            self._events = (self.path / EVENTS).open("ab")
+            write_atomically(self.path / JOB, job.to_toml())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(OSError):  # a full disk has been reported already
+            self._events.close()
+        if not self.resumable:  # it never started, so leave nothing in a later job's way
+            for name in (JOB, EVENTS):
+                (self.path / name).unlink(missing_ok=True)
+        self._lock.release()
+        if not self.resumable:
+            with suppress(OSError):
+                (self.path / LOCK).unlink(missing_ok=True)
+                self.path.rmdir()
+
+    @property
+    def resumable(self) -> bool:
+        return (self.path / CHECKPOINT).exists() or (self.path / PREVIOUS).exists()
+
+    def log(self, event: Event) -> None:
+        with self._writing():
+            self._events.write(json.dumps(event).encode() + b"\n")
+            if event["event"] != "update":  # the many updates go out with their round
+                self._events.flush()
+        self._listener(event)
+
+    def events(self, kind: str) -> Iterator[Event]:
+        self.events_bytes()
+        start = json.dumps({"event": kind}).encode()[:-1]
+        with (self.path / EVENTS).open("rb") as lines:
+            for line in lines:
+                if line.startswith(start):
+                    with suppress(ValueError):  # a line torn by a power cut
+                        yield json.loads(line)
+
+    def events_bytes(self) -> int:
+        with self._writing():
+            self._events.flush()
+        return os.fstat(self._events.fileno()).st_size
+
+    def save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        with self._writing():
+            os.fsync(self._events.fileno())
+            write_checkpoint(self.path / CHECKPOINT, checkpoint, keep_old_as=self.path / PREVIOUS)
+
+    def save_frozen(self, frozen: Tensors) -> None:
+        """Frozen weights are written once, not with every checkpoint."""
+        with self._writing():
+            write_checkpoint(self.path / FROZEN, Checkpoint("", frozen))
+
+    def load_frozen(self) -> Tensors:
+        if saved := read_checkpoint(self.path / FROZEN):
+            return saved.tensors
+        raise FedcoreError(f"{self.path / FROZEN} is missing or damaged. Restore it from a backup.")
+
+    def roll_back(self) -> Checkpoint | None:
+        """Return to the newest sound checkpoint, dropping the events after it. None for a new run."""
+        if not self.resumable:
+            self._events.truncate(0)
+            return None
+        newest = self.path / CHECKPOINT
+        sound = read_checkpoint(newest)
+        checkpoint = sound or read_checkpoint(self.path / PREVIOUS)
+        if checkpoint is None:
+            raise FedcoreError(
+                f"Every checkpoint in {self.path} is damaged. "
+                "Restore the folder from a backup, or start afresh with another --out."
+            )
+        self._events.truncate(min(checkpoint.events_bytes, self.events_bytes()))
+        for draft in self.path.glob(".tmp??????"):  # safetensors' own, left by a crash
+            draft.unlink()
+        if not sound and newest.exists():
+            newest.replace(newest.with_suffix(".damaged"))  # or the next save would keep it as the spare
+            self.log({"event": "warning", "text": f"{newest} is damaged. Using the one before it."})
+        return checkpoint
+
+    def save_model(self, state: Tensors) -> None:
+        with self._writing():
+            write_model(self.path / MODEL, state, self._job)
+
+    def save_summary(self, summary: dict[str, Any]) -> None:
+        """This marks the run as finished."""
+        with self._writing():
+            write_atomically(self.path / SUMMARY, json.dumps(summary, indent=2) + "\n")
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise FedcoreError(
+                f"Cannot write in {self.path}: {cause}. Make room on that disk, then run the same "
+                "command: it goes on from the last saved round."
+            ) from None

@@ -1,0 +1,1 @@
+"""The byte format, with no I/O. docs/protocol.md describes it."""

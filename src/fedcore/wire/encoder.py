@@ -1,0 +1,20 @@
+"""From a record and its tensors' bytes to the chunks to send."""
+
+from collections.abc import Iterable, Iterator
+
+import msgpack
+
+from fedcore.wire.frames import PREFIX, RECORD_TAG, SLICE_TAG, Record, slices
+
+HEARTBEAT = PREFIX.pack(RECORD_TAG, 0)
+
+
+def encode(record: Record, payloads: Iterable[memoryview] = ()) -> Iterator[bytes | memoryview]:
+    """The chunks of one message. Slices are views of `payloads`, not copies."""
+    tensors = [(name, *spec) for name, spec in record.specs.items()]
+    packed: bytes = msgpack.packb({**record.fields, "tensors": tensors})
+    yield PREFIX.pack(RECORD_TAG, len(packed)) + packed
+    for payload in payloads:
+        for piece in slices(payload):
+            yield PREFIX.pack(SLICE_TAG, len(piece))
+            yield piece
