@@ -60,8 +60,14 @@ class Layout:
         self.variances = [
             e.name for e in self.entries if e.role == "statistic" and e.name.endswith("running_var")
         ]
+        self._wide_and_empty = {role: torch.empty(0, dtype=self._wide_dtype(role)) for role in MOVING}
         if total_bytes(self.whole) > MAX_MODEL_BYTES:
             raise FedcoreError(f"the model is larger than the limit of {MAX_MODEL_BYTES >> 30} GiB")
+
+    def _wide_dtype(self, role: Role) -> torch.dtype:
+        if role == "counter":
+            return torch.int64
+        return torch.float64 if f"{role}.float64" in self._segments[role] else torch.float32
 
     def _check(self) -> None:
         if len(self.by_name) < len(self.entries):
@@ -92,13 +98,13 @@ class Layout:
         segment, start, stop = self.places[name]
         return segments[segment][start:stop].view(self.by_name[name].shape)
 
-    def pack(self, state: Tensors, into: Tensors) -> Tensors:
-        """Copy a state dict's entries into whichever segments `into` has."""
-        with torch.no_grad():
-            for name, place in self.places.items():
-                if place.segment in into:
-                    self.view(into, name).copy_(state[name])
-        return into
+    def views(self, segments: Tensors) -> dict[str, Tensor]:
+        """A view of every entry in these segments."""
+        return {
+            name: self.view(segments, name)
+            for name, place in self.places.items()
+            if place.segment in segments
+        }
 
     def unpack(self, segments: Tensors) -> dict[str, Tensor]:
         """A whole state dict. Aliases are copies, since safetensors refuses shared memory."""
@@ -111,14 +117,16 @@ class Layout:
 
     def widen(self, segments: Tensors) -> Weights:
         """Segments as the server computes with them. A lone float32 segment is not copied."""
-        flats = []
-        for role in MOVING:
-            parts = [segments[name] for name in self._segments[role]]
-            doubles = any(part.dtype == torch.float64 for part in parts)
-            dtype = torch.int64 if role == "counter" else torch.float64 if doubles else torch.float32
-            parts = [part.to(dtype) for part in parts] or [torch.empty(0, dtype=dtype)]
-            flats.append(parts[0] if len(parts) == 1 else torch.cat(parts))
-        return Weights(*flats)
+        return Weights(*[self.widen_role(segments, role) for role in MOVING])
+
+    def widen_role(self, segments: Tensors, role: Role) -> Tensor:
+        names, empty = self._segments[role], self._wide_and_empty[role]
+        if not names:
+            return empty
+        parts = [segments[name] for name in names]
+        if len(parts) == 1 and parts[0].dtype == empty.dtype:
+            return parts[0]
+        return torch.cat([part.to(empty.dtype) for part in parts]) if parts[1:] else parts[0].to(empty.dtype)
 
     def narrow(self, weights: Weights) -> dict[str, Tensor]:
         """The inverse of `widen`: segments in the model's own dtypes."""
@@ -151,7 +159,8 @@ def allocate(dtype: torch.dtype, *shape: int) -> Tensor:
     """Uninitialised memory. NumPy asks for huge pages, which makes the first write six times faster."""
     if 0 in shape:
         return torch.empty(shape, dtype=dtype)
-    return torch.from_numpy(np.empty(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)
+    flat = torch.frombuffer(np.empty(math.prod(shape) * dtype.itemsize, np.uint8), dtype=dtype)
+    return flat if len(shape) == 1 else flat.view(shape)
 
 
 def allocate_all(specs: Specs) -> dict[str, Tensor]:
@@ -164,16 +173,16 @@ def specs_of(tensors: Tensors) -> Specs:
 
 def bytes_of(tensor: Tensor) -> memoryview:
     """A tensor's bytes in row-major order: its own memory, if it is contiguous and on the CPU."""
-    if tensor.numel() == 0:
-        return memoryview(b"")
-    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+    if tensor.dtype == torch.bfloat16:  # which NumPy lacks
+        tensor = tensor.view(torch.int16)
+    return tensor.numpy(force=True).ravel().view(np.uint8).data
 
 
 def is_finite(tensor: Tensor) -> bool:
-    # The extremes carry any NaN or infinity, and unlike isfinite() they need no second tensor.
     if tensor.numel() == 0 or not tensor.is_floating_point():
         return True
-    return all(map(math.isfinite, torch.aminmax(tensor.detach())))
+    # A sum carries any NaN or infinity, and needs no second tensor. It may also just overflow.
+    return math.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
 
 
 def sha256(state: Tensors) -> str:

@@ -18,9 +18,11 @@ class RunningSum:
         self._size = len(like)
 
     def add(self, values: Tensor, weight: float) -> None:
-        if self._size:
+        if self._size > BLOCK:
             for total, block in zip(self._blocks, values.split(BLOCK), strict=True):
                 total.add_(block, alpha=weight)
+        elif self._size:
+            self._blocks[0].add_(values, alpha=weight)
 
     def divided_by(self, divisor: float) -> Tensor:
         result = allocate(self._dtype, self._size)
@@ -45,7 +47,8 @@ class WeightedMean:
     def add(self, update: Update, weight: float) -> None:
         self._deltas.add(update.delta, weight * update.discount)
         self._statistics.add(update.statistics, weight)
-        torch.maximum(self._counters, update.counters, out=self._counters)
+        if self._counters.numel():
+            torch.maximum(self._counters, update.counters, out=self._counters)
         self._weights[update.site] = weight
 
     def result(self) -> Aggregate:

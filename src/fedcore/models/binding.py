@@ -1,6 +1,7 @@
 """The tie between a live torch module and its layout."""
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,9 @@ class Binding:
             model = inner
         self._model = model
         self._state = self._read_state()
+        self._traits: list[Any] = []
+        self._plain: dict[str, Tensor] = {}  # the same memory as `_state`, outside autograd
+        self._viewed: tuple[Tensors, dict[str, Tensor]] = ({}, {})
         if any(map(nn.parameter.is_lazy, self._state.values())):
             raise Refused("The model has lazy layers with no shape yet. Run one batch through it first.")
         if len(self._state) > MAX_LIST_LENGTH:
@@ -35,21 +39,37 @@ class Binding:
 
     def load(self, segments: Tensors) -> None:
         """Copy segments into the model, in place, so that an optimiser keeps its parameters."""
-        self._state = self._read_state()
-        with torch.no_grad():
-            for name, place in self.layout.places.items():
-                if place.segment in segments:
-                    self._state[name].copy_(self.layout.view(segments, name))
+        self._refresh()
+        views = self._views_of(segments)
+        torch._foreach_copy_([self._plain[name] for name in views], list(views.values()))
 
     def dump(self, into: Tensors) -> Tensors:
-        """Copy the model into segments, after checking that it is still the model that joined."""
+        """Copy the model into whichever segments `into` has."""
+        self._refresh()
+        views = self._views_of(into)
+        torch._foreach_copy_(list(views.values()), [self._plain[name] for name in views])
+        return into
+
+    def _views_of(self, segments: Tensors) -> dict[str, Tensor]:
+        # A site gets the same memory round after round, and for many small tensors views are the main cost.
+        if self._viewed[0] is not segments:
+            self._viewed = segments, self.layout.views(segments)
+        return self._viewed[1]
+
+    def _refresh(self) -> None:
+        """Follow the model, whose tensors may have been replaced, and check that it is the one that joined."""
         self._state = self._read_state()
+        traits = [
+            (n, t.data_ptr(), t.shape, t.stride(), t.dtype, t.requires_grad) for n, t in self._state.items()
+        ]
+        if traits == self._traits:
+            return
         if problem := self.layout.difference(_describe(self._state, self._constants)):
             raise FedcoreError(
                 f"The model changed after joining: {problem}. "
                 "Add, cast, tie and freeze layers before joining, in the same way at every site."
             )
-        return self.layout.pack(self._state, into)
+        self._traits, self._plain = traits, {name: tensor.detach() for name, tensor in self._state.items()}
 
     def dump_whole(self) -> Tensors:
         return self.dump(allocate_all(self.layout.whole))
@@ -62,7 +82,6 @@ class Binding:
         return sum(tensor._version for tensor in self._state.values() if not tensor.is_inference())
 
     def _read_state(self) -> dict[str, Tensor]:
-        # Read afresh each time: moving a model to a device replaces its buffers.
         state = self._model.state_dict(keep_vars=True)
         return {name: value for name, value in state.items() if isinstance(value, Tensor)}
 

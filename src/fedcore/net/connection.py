@@ -1,15 +1,14 @@
 """Messages over a stream, with heartbeats. The server and the sites use the same class."""
 
 import asyncio
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
-from fedcore.layout import Tensors, allocate_all, bytes_of, specs_of
+from fedcore.layout import Tensors, bytes_of, specs_of
 from fedcore.messages import Message, read_message
-from fedcore.net.stream import Stream
+from fedcore.net.stream import TURN_BYTES, Stream
 from fedcore.wire.encoder import HEARTBEAT, encode
 from fedcore.wire.frames import Record, Specs, slices
 from fedcore.wire.parser import Parse, parse_record, parse_slices
@@ -18,6 +17,7 @@ T = TypeVar("T")
 
 BEATS_PER_TIMEOUT = 6
 LINGER_SECONDS = 2.0
+FRAME_COST = 8192  # handling any frame takes about as long as decrypting this many bytes
 
 
 @dataclass
@@ -38,17 +38,30 @@ class Connection:
         self._outbox: asyncio.Queue[tuple[Message | None, Tensors] | None] = asyncio.Queue()
         self._writer = asyncio.create_task(self._write_all())
         self._beat: asyncio.TimerHandle | None = None
-        self.slice_at = 0.0  # when a slice of a tensor last came in
+        self._since_turn = 0
+        self._in_tensors = False
+        self._tensors_at = 0.0
 
-    def keep_alive(self, idle_seconds: float) -> None:
-        """Send heartbeats, and hang up on a peer that sends nothing for this long."""
+    @property
+    def tensors_at(self) -> float:
+        """When bytes of a tensor last came in."""
+        return self.stream.heard_at if self._in_tensors else self._tensors_at
+
+    def keep_alive(self, idle_seconds: float, *, peer_always_reads: bool) -> None:
+        """Send heartbeats, and hang up on a peer that sends nothing, or reads nothing, for this long."""
+        stream = self.stream
 
         def beat() -> None:
+            # Counting beats, not seconds, keeps a pause of our own process from looking like the peer's.
+            stream.count_stall()
+            if (stream.read_stalls or 0) > BEATS_PER_TIMEOUT:
+                stream.interrupt(TimeoutError(f"nothing was heard for {idle_seconds:g} s"))
+            if peer_always_reads and (stream.write_stalls or 0) > BEATS_PER_TIMEOUT:
+                stream.interrupt(TimeoutError(f"it read nothing for {idle_seconds:g} s"))
             if self._beat and self._outbox.empty():
                 self._outbox.put_nowait((None, {}))
             self._beat = self._loop.call_later(idle_seconds / BEATS_PER_TIMEOUT, beat)
 
-        self.stream.read_timeout = idle_seconds
         beat()
 
     def send(self, message: Message, tensors: Tensors | None = None) -> None:
@@ -56,21 +69,18 @@ class Connection:
 
     async def receive(self) -> tuple[Message | None, Specs]:
         """The next message, or None for a heartbeat. The caller must then take the announced tensors."""
+        await self.stream.wait_for_input()
         record = await self._parse(parse_record())
         return (read_message(record.fields), record.specs) if record else (None, {})
 
-    async def receive_tensors(self, specs: Specs) -> Tensors:
-        tensors = allocate_all(specs)
+    async def receive_into(self, tensors: Tensors) -> Tensors:
         await self.receive_slices(piece for tensor in tensors.values() for piece in slices(bytes_of(tensor)))
         return tensors
 
     async def receive_slices(self, storage: Iterable[memoryview]) -> None:
-        def timed() -> Iterator[memoryview]:
-            for piece in storage:
-                yield piece
-                self.slice_at = time.monotonic()
-
-        await self._parse(parse_slices(timed()))
+        self._in_tensors = True
+        await self._parse(parse_slices(storage))
+        self._in_tensors, self._tensors_at = False, self.stream.heard_at
 
     async def close(self, *, gently: bool) -> None:
         """Gently means that queued messages get a short time to go out and be read."""
@@ -94,16 +104,20 @@ class Connection:
             except StopIteration as done:
                 result: T = done.value
                 return result
-            await self.stream.fill(buffer)
             self._traffic.received += len(buffer)
+            self._since_turn += len(buffer) + FRAME_COST
+            while buffer := self.stream.fill(buffer):
+                await self.stream.wait_for_input()
+                self._since_turn = 0
+            if self._since_turn >= TURN_BYTES:
+                self._since_turn = 0
+                await asyncio.sleep(0)
 
     async def _write_all(self) -> None:
         try:
             while item := await self._outbox.get():
                 await self._write(*item)
                 del item  # or an idle connection would keep an old model in memory
-        except TimeoutError as error:
-            self.stream.interrupt(error)
         except OSError:
             pass  # the reader finds the connection closed, after reading the peer's last words
 

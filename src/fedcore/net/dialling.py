@@ -76,7 +76,7 @@ async def dial(route: Route, credentials: Credentials, *, check_only: bool = Fal
         if reason := explain_to_site(error):
             raise Distrust(f"Cannot join {route.address} with {credentials.path}: {reason}.") from None
         raise
-    connection.keep_alive(answer.idle_seconds)
+    connection.keep_alive(answer.idle_seconds, peer_always_reads=False)  # it may hold an upload back
     return connection
 
 

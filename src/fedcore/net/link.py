@@ -17,7 +17,7 @@ from functools import cache
 
 from fedcore.errors import FedcoreError, ProtocolError, Refused
 from fedcore.identity.credentials import Credentials
-from fedcore.layout import Layout, Tensors
+from fedcore.layout import Layout, Tensors, allocate_all
 from fedcore.messages import (
     Failure,
     Frozen,
@@ -236,11 +236,15 @@ class Link:
                 self._wanted = True
                 self._send_answer()
             case Frozen(digest=digest) if prepared:
-                self._post((message, await connection.receive_tensors(specs)))
+                self._post((message, await connection.receive_into(allocate_all(specs))))
                 prepared.ready = prepared.ready.model_copy(update={"frozen_digest": digest})
             case Task() if prepared:
+                # The last answer's memory is free again: a new task means that the server is done with it.
+                spare = self._answer[1] if self._answer else {}
                 self._holding, self._answer = None, None
-                weights = await connection.receive_tensors(specs)
+                weights = await connection.receive_into(
+                    spare if list(spare) == list(specs) else allocate_all(specs)
+                )
                 self._holding, self._wanted = message.id, True
                 self._post((message, weights))
                 if message.kind == "finish":
@@ -253,7 +257,7 @@ class Link:
         before = None
         while True:
             await asyncio.sleep(seconds)
-            now = connection.slice_at, self._prepared and self._prepared.changes()
+            now = connection.tensors_at, self._prepared and self._prepared.changes()
             if now != before and not self._answer:
                 connection.send(Working())
             before = now

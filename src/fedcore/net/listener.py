@@ -166,8 +166,7 @@ class Listener:
             logger.info("Site %s checked its connection.", site)
             return True
         self._strangers.pop(task, None)
-        connection.keep_alive(self._limits.idle_seconds)
-        connection.stream.write_timeout = self._limits.idle_seconds
+        connection.keep_alive(self._limits.idle_seconds, peer_always_reads=True)
         self._sites += 1
         try:
             await self._serve(site, certificate, connection)

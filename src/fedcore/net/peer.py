@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cryptography import x509
 
 from fedcore.errors import ProtocolError
-from fedcore.layout import Tensors
+from fedcore.layout import Tensors, allocate_all
 from fedcore.messages import Failure, Goodbye, Ready, Reply, Working
 from fedcore.net.connection import Connection
 from fedcore.net.uploads import Credit, discard, spill
@@ -49,7 +49,7 @@ class Peer:
         self._tokens += 2
 
     def active_at(self) -> float:
-        return monotonic() if self._held_back is None else max(self._working_at, self.connection.slice_at)
+        return monotonic() if self._held_back is None else max(self._working_at, self.connection.tensors_at)
 
     def is_owed_time(self, deadline: float) -> bool:
         """Whether its upload began in time, and would not be overdue had the server not held it back."""
@@ -104,7 +104,7 @@ class Peer:
         self._held_back = self._working_at - self._announced_at
         try:
             tensors: Tensors = await (
-                self.connection.receive_tensors(specs)
+                self.connection.receive_into(allocate_all(specs))
                 if credit == size
                 else spill(self.connection, specs, self._spill_to)
             )

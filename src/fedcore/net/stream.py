@@ -8,12 +8,13 @@ storage and the socket, and the socket's own buffer is the back-pressure.
 import asyncio
 import socket
 import ssl
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 
 from cryptography import x509
 
-TURN = 64  # TLS records that one connection may move before the others get a turn
+TURN_BYTES = 2**20  # what one connection may move before the others get a turn
 
 
 class Stream:
@@ -25,11 +26,13 @@ class Stream:
         )
         self._descriptor = self._socket.fileno()
         self._loop = asyncio.get_running_loop()
-        self._moves = 0
-        self._reading: asyncio.Future[bool] | None = None
+        self._reading: asyncio.Future[None] | None = None
+        self._watching = False  # the reader stays registered between waits, which saves system calls
         self._interruption: Exception | None = None
-        self.read_timeout: float | None = None
-        self.write_timeout: float | None = None
+        # Calls of `count_stall` since the waiting read, or write, last moved. None while none waits.
+        self.read_stalls: int | None = None
+        self.write_stalls: int | None = None
+        self.heard_at = 0.0
 
     async def handshake(self) -> None:
         while True:
@@ -47,55 +50,61 @@ class Stream:
         cipher, version, _ = self._socket.cipher() or ("", "", 0)
         return f"{version}, {cipher}"
 
-    async def fill(self, buffer: memoryview) -> None:
-        read, alive = self._socket.read, True
-        while buffer:
-            if self._interruption:
-                raise self._interruption
-            try:
-                count: int = read(len(buffer), buffer)  # type: ignore[assignment]
-            except ssl.SSLWantReadError:
-                # Look once more after a timeout: it may be this process that was held up.
-                if not alive:
-                    raise TimeoutError(f"nothing was heard for {self.read_timeout:g} s") from None
-                alive = await self._readable()
-                continue
-            if not count:
-                raise ConnectionError("the connection closed")
-            buffer, alive = buffer[count:], True
-            self._moves += 1
-            if self._moves >= TURN:
-                await self._yield()
+    async def wait_for_input(self) -> None:
+        """Cheaper than a read that finds nothing."""
+        if not self._socket.pending():
+            await self._readable()
+
+    def fill(self, buffer: memoryview) -> memoryview:
+        """Read what has arrived into `buffer`. Returns the part still empty."""
+        if self._interruption:
+            raise self._interruption
+        read, done, size = self._socket.read, 0, len(buffer)
+        try:
+            while done < size:
+                count: int = read(size - done, buffer[done:])  # type: ignore[assignment]
+                if not count:
+                    raise ConnectionError("the connection closed")
+                done += count
+        except ssl.SSLWantReadError:
+            pass
+        self.heard_at = time.monotonic()
+        return buffer[done:]
 
     async def write(self, chunks: Iterable[bytes | memoryview], *, bulk: bool) -> int:
-        write, total, alive = self._socket.write, 0, True
+        write, total = self._socket.write, 0
         if bulk:
             self._cork(True)
         for chunk in chunks:
-            total += len(chunk)
-            while chunk:
+            done, size = 0, len(chunk)
+            while done < size:
                 try:
-                    chunk, alive = chunk[write(chunk) :], True
+                    done += write(chunk[done:])
                 except ssl.SSLWantWriteError:
-                    if not alive:
-                        raise TimeoutError(f"it read nothing for {self.write_timeout:g} s") from None
-                    alive = await self._writable()
-                self._moves += 1
-                if self._moves >= TURN:
-                    await self._yield()
+                    await self._writable()
+            total += size
+            if size >= TURN_BYTES:
+                await asyncio.sleep(0)
         if bulk:
             self._cork(False)
         return total
+
+    def count_stall(self) -> None:
+        if self.read_stalls is not None:
+            self.read_stalls += 1
+        if self.write_stalls is not None:
+            self.write_stalls += 1
 
     def interrupt(self, error: Exception) -> None:
         """Make the present or next read raise `error`."""
         self._interruption = self._interruption or error
         if self._reading:
-            _settle(self._reading, True)
+            _settle(self._reading)
 
     async def close(self, linger: float = 0) -> None:
         """Closing with unread input resets the connection, and the peer may lose our last words.
         So, for up to `linger` seconds, wait for the peer to close first."""
+        self._interruption = None
         try:
             with suppress(OSError):
                 self._socket.shutdown(socket.SHUT_WR)  # from here on, reads bypass TLS
@@ -106,6 +115,7 @@ class Stream:
                             if not self._socket.recv(1 << 16):
                                 break
         finally:
+            self._loop.remove_reader(self._descriptor)
             self._socket.close()
 
     def _cork(self, corked: bool) -> None:
@@ -113,35 +123,35 @@ class Stream:
         if hasattr(socket, "TCP_CORK"):
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, corked)
 
-    async def _yield(self) -> None:
-        self._moves = 0
-        await asyncio.sleep(0)
-
-    async def _readable(self) -> bool:
-        ready = self._reading = self._loop.create_future()
-        self._loop.add_reader(self._descriptor, _settle, ready, True)
+    async def _readable(self) -> None:
+        if self._interruption:
+            raise self._interruption
+        if not self._watching:
+            self._watching = True
+            self._loop.add_reader(self._descriptor, self._on_readable)
+        self._reading, self.read_stalls = self._loop.create_future(), 0
         try:
-            return await self._wait(ready, self.read_timeout)
+            await self._reading
         finally:
+            self._reading = self.read_stalls = None
+
+    def _on_readable(self) -> None:
+        if self._reading:
+            _settle(self._reading)
+        else:
+            self._watching = False
             self._loop.remove_reader(self._descriptor)
 
-    async def _writable(self) -> bool:
-        ready = self._loop.create_future()
-        self._loop.add_writer(self._descriptor, _settle, ready, True)
+    async def _writable(self) -> None:
+        ready, self.write_stalls = self._loop.create_future(), 0
+        self._loop.add_writer(self._descriptor, _settle, ready)
         try:
-            return await self._wait(ready, self.write_timeout)
+            await ready
         finally:
+            self.write_stalls = None
             self._loop.remove_writer(self._descriptor)
 
-    async def _wait(self, ready: "asyncio.Future[bool]", timeout: float | None) -> bool:
-        timer = timeout and self._loop.call_later(timeout, _settle, ready, False)
-        try:
-            return await ready
-        finally:
-            if timer:
-                timer.cancel()
 
-
-def _settle(future: "asyncio.Future[bool]", result: bool) -> None:
+def _settle(future: "asyncio.Future[None]") -> None:
     if not future.done():
-        future.set_result(result)
+        future.set_result(None)

@@ -28,7 +28,7 @@ class GlobalModel:
     def change(self, trained: Tensors, start: Tensors) -> Weights:
         """A site's weights as a change from `start`, with its buffers as they are. Overwrites `trained`."""
         weights = self.layout.widen(trained)
-        weights.trainable.sub_(self.layout.widen(start).trainable)
+        weights.trainable.sub_(self.layout.widen_role(start, "trainable"))
         if not (is_finite(weights.trainable) and is_finite(weights.statistics)):
             raise BadUpdate("it holds NaN or infinity; if training diverged, lower the learning rate")
         for name in self.layout.variances:

@@ -65,12 +65,14 @@ class Origin:
             initial, self._initial = self._initial, None
             return initial
         init, self._init = _by_owner(self._init, self.layout), None
-        return self.layout.pack(init, allocate_all(self.layout.whole))
+        segments = allocate_all(self.layout.whole)
+        for name, view in self.layout.views(segments).items():
+            view.copy_(init[name])
+        return segments
 
     def settle(self, layout: Layout, frozen: Tensors) -> None:
         self.layout, self.frozen, self._settled = layout, frozen, True
-        names = [entry.name for entry in layout.entries if entry.role == "frozen"]
-        self.frozen_digest = layout.frozen_digest({name: layout.view(frozen, name) for name in names})
+        self.frozen_digest = layout.frozen_digest(layout.views(frozen))
 
     def _misfit(self, layout: Layout) -> str | None:
         if self._init is None:

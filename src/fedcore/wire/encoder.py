@@ -13,8 +13,11 @@ def encode(record: Record, payloads: Iterable[memoryview] = ()) -> Iterator[byte
     """The chunks of one message. Slices are views of `payloads`, not copies."""
     tensors = [(name, *spec) for name, spec in record.specs.items()]
     packed: bytes = msgpack.packb({**record.fields, "tensors": tensors})
-    yield PREFIX.pack(RECORD_TAG, len(packed)) + packed
+    pending = PREFIX.pack(RECORD_TAG, len(packed)) + packed  # goes out with the first slice's prefix
     for payload in payloads:
         for piece in slices(payload):
-            yield PREFIX.pack(SLICE_TAG, len(piece))
+            yield pending + PREFIX.pack(SLICE_TAG, len(piece))
             yield piece
+            pending = b""
+    if pending:
+        yield pending

@@ -16,6 +16,8 @@ from fedcore.wire.frames import PREFIX, Record, TensorSpec
 T = TypeVar("T")
 Parse = Generator[memoryview, None, T]
 
+SMALL_RECORD_BYTES = 512  # too small to announce lists of any size that matters
+
 
 def parse_record() -> Parse[Record | None]:
     """Read one record, or a heartbeat, which gives None."""
@@ -61,16 +63,17 @@ def _unpack(packed: bytearray) -> dict[str, Any]:
     try:
         # msgpack allocates a list at its announced length. Skipping builds nothing, and proves first
         # that every announced item is really there.
-        scout = msgpack.Unpacker(max_buffer_size=len(packed))
-        scout.feed(packed)
-        scout.skip()
+        if len(packed) > SMALL_RECORD_BYTES:
+            scout = msgpack.Unpacker(max_buffer_size=len(packed))
+            scout.feed(packed)
+            scout.skip()
         fields = msgpack.unpackb(
             packed,
             use_list=False,
             list_hook=count,
             object_hook=count,
             ext_hook=lambda *_: None,
-            max_array_len=frames.MAX_LIST_LENGTH,
+            max_array_len=min(len(packed), frames.MAX_LIST_LENGTH),
             max_map_len=frames.MAX_MAP_LENGTH,
             max_ext_len=0,
         )
