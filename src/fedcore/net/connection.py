@@ -1,7 +1,7 @@
 """Messages over a stream, with heartbeats. The server and the sites use the same class."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
@@ -35,7 +35,7 @@ class Connection:
         self.stream = stream
         self._traffic = traffic or Traffic()
         self._loop = asyncio.get_running_loop()
-        self._outbox: asyncio.Queue[tuple[Message | None, Tensors] | None] = asyncio.Queue()
+        self._outbox: asyncio.Queue[Sequence[bytes | memoryview]] = asyncio.Queue()
         self._writer = asyncio.create_task(self._write_all())
         self._beat: asyncio.TimerHandle | None = None
         self._since_turn = 0
@@ -59,13 +59,15 @@ class Connection:
             if peer_always_reads and (stream.write_stalls or 0) > BEATS_PER_TIMEOUT:
                 stream.interrupt(TimeoutError(f"it read nothing for {idle_seconds:g} s"))
             if self._beat and self._outbox.empty():
-                self._outbox.put_nowait((None, {}))
+                self._outbox.put_nowait([HEARTBEAT])
             self._beat = self._loop.call_later(idle_seconds / BEATS_PER_TIMEOUT, beat)
 
         beat()
 
     def send(self, message: Message, tensors: Tensors | None = None) -> None:
-        self._outbox.put_nowait((message, tensors or {}))
+        tensors = tensors or {}
+        record = Record(message.model_dump(), specs_of(tensors))
+        self._outbox.put_nowait(list(encode(record, map(bytes_of, tensors.values()))))
 
     async def receive(self) -> tuple[Message | None, Specs]:
         """The next message, or None for a heartbeat. The caller must then take the announced tensors."""
@@ -86,7 +88,7 @@ class Connection:
         """Gently means that queued messages get a short time to go out and be read."""
         if self._beat:
             self._beat.cancel()
-        self._outbox.put_nowait(None)
+        self._outbox.put_nowait(())
         try:
             if gently:
                 await asyncio.wait([self._writer], timeout=LINGER_SECONDS)
@@ -114,16 +116,9 @@ class Connection:
                 await asyncio.sleep(0)
 
     async def _write_all(self) -> None:
-        try:
-            while item := await self._outbox.get():
-                await self._write(*item)
-                del item  # or an idle connection would keep an old model in memory
-        except OSError:
-            pass  # the reader finds the connection closed, after reading the peer's last words
-
-    async def _write(self, message: Message | None, tensors: Tensors) -> None:
-        chunks: Iterable[bytes | memoryview] = [HEARTBEAT]
-        if message:
-            chunks = encode(Record(message.model_dump(), specs_of(tensors)), map(bytes_of, tensors.values()))
-        sent = await self.stream.write(chunks, bulk=bool(tensors))
-        self._traffic.sent += sent
+        # After an error the reader finds the connection closed, once it has read the peer's last words.
+        with suppress(OSError):
+            while chunks := await self._outbox.get():
+                sent = await self.stream.write(chunks)
+                self._traffic.sent += sent
+                del chunks  # or an idle connection would keep an old model in memory

@@ -9,7 +9,7 @@ import asyncio
 import socket
 import ssl
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 
 from cryptography import x509
@@ -71,8 +71,8 @@ class Stream:
         self.heard_at = time.monotonic()
         return buffer[done:]
 
-    async def write(self, chunks: Iterable[bytes | memoryview], *, bulk: bool) -> int:
-        write, total = self._socket.write, 0
+    async def write(self, chunks: Sequence[bytes | memoryview]) -> int:
+        write, total, bulk = self._socket.write, 0, len(chunks) > 1
         if bulk:
             self._cork(True)
         for chunk in chunks:
