@@ -22,6 +22,7 @@ class Stage:
         self.port = free_port()
         self.log = folder / "log"
         self.processes = []
+        self.forks = []
 
     def start(self, *command, stdout=None, **environment):
         with self.log.open("ab") as log:
@@ -45,9 +46,7 @@ class Stage:
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
         if process.returncode:
-            raise RuntimeError(
-                f"{process.args[:5]} ended with {process.returncode}:\n{self.log.read_text()[-3000:]}"
-            )
+            raise RuntimeError(f"{process.args[:5]} ended with {process.returncode}:\n{self.log_tail()}")
         return usage.ru_maxrss / 1024
 
     def wait_for_port(self):
@@ -56,9 +55,14 @@ class Stage:
                 if probe.connect_ex(("127.0.0.1", self.port)) == 0:
                     return
             time.sleep(0.1)
-        raise RuntimeError(f"The server never listened:\n{self.log.read_text()[-3000:]}")
+        raise RuntimeError(f"The server never listened:\n{self.log_tail()}")
+
+    def log_tail(self):
+        return self.log.read_text()[-3000:]
 
     def events(self, kind):
+        if not (self.folder / "run/events.jsonl").exists():
+            return []
         lines = (self.folder / "run/events.jsonl").read_text().splitlines(keepends=True)
         return [
             event for line in lines if line.endswith("\n") and (event := json.loads(line))["event"] == kind
@@ -78,6 +82,8 @@ def staged():
         try:
             yield stage
         finally:
+            for forked in stage.forks:
+                forked.kill()
             for process in stage.processes:
                 if process.returncode is None:
                     process.kill()

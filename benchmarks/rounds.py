@@ -2,7 +2,8 @@
 
     .venv/bin/python benchmarks/rounds.py [WORKLOAD ...] [--repeats 3]
 
-Flower is installed into .venv-flower on first use. Everything runs in a network namespace with only loopback.
+A third column, from bare_tls.py, shows what TLS alone costs on this machine. Flower is installed into
+.venv-flower on first use. Everything runs in a network namespace with only loopback.
 """
 
 import argparse
@@ -63,6 +64,17 @@ def run_flower(name):
         return median_round(result["ends"]), peak
 
 
+def run_bare(name):
+    workload = WORKLOADS[name]
+    with staged() as stage, (stage.folder / "result").open("w+") as output:
+        stage.certify([1])
+        stage.finish(stage.start(sys.executable, HERE / "bare_tls.py", name, "certs", stdout=output))
+        output.seek(0)
+        result = json.load(output)
+        check_moved(result["extremes"], workload.rounds * STEP)
+        return median_round(result["ends"])
+
+
 def isolate():
     if not FLOWER_PYTHON.with_name("flwr").exists():
         venv.create(FLOWER_PYTHON.parents[1], with_pip=True)
@@ -79,15 +91,16 @@ def main():
     options = parser.parse_args()
     if not options.isolated:
         isolate()
-    print("workload   fedcore s  Flower s  faster (range)     fedcore MiB  Flower MiB  target")
+    print("workload   fedcore s  Flower s  faster (range)     bare TLS s  fedcore MiB  Flower MiB  target")
     for name in options.workloads:
-        pairs = [(*run_fedcore(name), *run_flower(name)) for _ in range(options.repeats)]
-        ours, our_peaks, theirs, their_peaks = zip(*pairs, strict=True)
+        pairs = [(*run_fedcore(name), *run_flower(name), run_bare(name)) for _ in range(options.repeats)]
+        ours, our_peaks, theirs, their_peaks, bare = zip(*pairs, strict=True)
         ratios = [flower / fedcore for fedcore, flower in zip(ours, theirs, strict=True)]
         spread = f"{statistics.median(ratios):.1f}x ({min(ratios):.1f}-{max(ratios):.1f})"
         print(
             f"{name:10} {statistics.median(ours):9.4f} {statistics.median(theirs):9.4f}  {spread:18} "
-            f"{max(our_peaks):11.0f} {max(their_peaks):11.0f}  {TARGETS.get(name, '2x')}",
+            f"{statistics.median(bare):10.4f} {max(our_peaks):12.0f} "
+            f"{max(their_peaks):11.0f}  {TARGETS.get(name, '2x')}",
             flush=True,
         )
 

@@ -57,7 +57,7 @@ class Binding:
         return self._viewed[1]
 
     def _refresh(self) -> None:
-        """Follow the model, whose tensors may have been replaced, and check that it is the one that joined."""
+        """Follow the model, whose tensors may be replaced, and check that it is the one that joined."""
         self._state = self._read_state()
         traits = [
             (n, t.data_ptr(), t.shape, t.stride(), t.dtype, t.requires_grad) for n, t in self._state.items()

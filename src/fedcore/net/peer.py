@@ -2,17 +2,15 @@
 
 import math
 from collections.abc import Callable
-from pathlib import Path
 from time import monotonic
 from typing import NamedTuple
 
 from cryptography import x509
 
 from fedcore.errors import ProtocolError
-from fedcore.layout import Tensors, allocate_all
 from fedcore.messages import Failure, Goodbye, Ready, Reply, Working
 from fedcore.net.connection import Connection
-from fedcore.net.uploads import Credit, discard, spill
+from fedcore.net.uploads import Uploads, discard
 from fedcore.programs.port import PortEvent, Received
 from fedcore.wire.frames import Specs, mismatch, total_bytes
 
@@ -31,10 +29,10 @@ class Arrival(NamedTuple):
 
 class Peer:
     def __init__(
-        self, site: str, certificate: x509.Certificate, connection: Connection, credit: Credit, spill_to: Path
+        self, site: str, certificate: x509.Certificate, connection: Connection, uploads: Uploads
     ) -> None:
         self.site, self.certificate, self.connection = site, certificate, connection
-        self._credit, self._spill_to = credit, spill_to
+        self._uploads = uploads
         self._expected: tuple[int, Specs] | None = None
         self._largest = 0
         self._tokens, self._tokens_at = float(BURST), monotonic()
@@ -97,21 +95,11 @@ class Peer:
             await discard(self.connection, specs)
             return
         self._announced_at, self._held_back = monotonic(), None
-        credit = size = total_bytes(specs)
-        if size and not await self._credit.acquire(size):
-            credit = 0
+        credit = await self._uploads.credit.acquire(total_bytes(specs))
         self._working_at = monotonic()
         self._held_back = self._working_at - self._announced_at
         try:
-            tensors: Tensors = await (
-                self.connection.receive_into(allocate_all(specs))
-                if credit == size
-                else spill(self.connection, specs, self._spill_to)
-            )
-        except BaseException:
-            if credit:
-                self._credit.release(credit)
-            raise
+            tensors = await self._uploads.receive(self.connection, specs, credit)
         finally:
             self._announced_at = math.inf
         arrive(Arrival(self, Received(self.site, reply, tensors), monotonic() - self._held_back, credit))

@@ -20,7 +20,7 @@ from fedcore.net.connection import Connection, Traffic
 from fedcore.net.listener import Limits, Listener
 from fedcore.net.peer import Arrival, Peer
 from fedcore.net.tls_errors import describe
-from fedcore.net.uploads import Credit, SpillFailed
+from fedcore.net.uploads import SpillFailed, Uploads
 from fedcore.programs.port import Connected, Disconnected, PortEvent
 from fedcore.wire.frames import Specs
 
@@ -32,10 +32,10 @@ SHORTEST_WAIT = 0.002  # timers have a resolution of a millisecond; a shorter wa
 
 class SocketPort:
     def __init__(self, gate: Gate, limits: Limits, spill_to: Path) -> None:
-        self._gate, self._spill_to = gate, spill_to
+        self._gate = gate
         self._loop = asyncio.get_running_loop()
         self._traffic = Traffic()
-        self._credit = Credit()
+        self._uploads = Uploads(spill_to)
         self._peers: dict[str, Peer] = {}
         # The program hears of a connection only when it reaches that event. Until then, what it sends is
         # meant for the site's old connection, and must not reach the new one ahead of the welcome.
@@ -96,9 +96,8 @@ class SocketPort:
         )
 
     async def next_event(self, until: float) -> PortEvent | None:
-        if self._credit_in_use:
-            self._credit.release(self._credit_in_use)
-            self._credit_in_use = 0
+        self._uploads.credit.release(self._credit_in_use)
+        self._credit_in_use = 0
         if not self._arrivals:
             self._arrived.clear()
             wait = min(max(until - self.now(), SHORTEST_WAIT), 3600)
@@ -128,7 +127,7 @@ class SocketPort:
     async def _serve(self, site: str, certificate: x509.Certificate, connection: Connection) -> None:
         if older := self._peers.get(site):
             self._end(older, "the same id has joined again, from another process", refuse=True)
-        peer = self._peers[site] = Peer(site, certificate, connection, self._credit, self._spill_to)
+        peer = self._peers[site] = Peer(site, certificate, connection, self._uploads)
         self._arrive(Arrival(peer, Connected(site)))
         try:
             await peer.read_all(self._arrive)
@@ -143,8 +142,8 @@ class SocketPort:
         if self._peers.get(arrival.peer.site) is arrival.peer:
             self._arrivals.append(arrival)
             self._arrived.set()
-        elif arrival.credit:
-            self._credit.release(arrival.credit)
+        else:
+            self._uploads.credit.release(arrival.credit)
 
     def _end(self, peer: Peer, reason: str, *, refuse: bool = False, for_good: bool = False) -> None:
         if self._peers.get(peer.site) is peer:

@@ -7,21 +7,26 @@ slow, the rest go to disk instead: otherwise thin links would take turns, where 
 import asyncio
 import mmap
 import tempfile
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from fedcore.errors import FedcoreError
 from fedcore.layout import DTYPES, Tensors, allocate
 from fedcore.net.connection import Connection
-from fedcore.wire.frames import SLICE_BYTES, Specs
+from fedcore.wire.frames import SLICE_BYTES, Specs, TensorSpec, total_bytes
 
 BUDGET_BYTES = 64 * 2**20
 ALWAYS_ROOM_FOR = 2  # one arriving while another is folded
 SLOW_BYTES_PER_SECOND = 100e6
+RECYCLED_BYTES = range(16 * 2**20, 256 * 2**20)  # malloc reuses smaller blocks; larger are too dear to keep
 ALIGNMENT = 64
 
 
@@ -33,8 +38,10 @@ class Credit:
         self._moved_at = 0.0
         self._queue: deque[tuple[int, asyncio.Future[None]]] = deque()
 
-    async def acquire(self, size: int) -> bool:
-        """Wait for credit while the queue moves. False means that it has stalled."""
+    async def acquire(self, size: int) -> int:
+        """Wait for credit while the queue moves. Returns `size`, or 0 if the queue has stalled."""
+        if not size:
+            return 0
         granted = self._loop.create_future()
         self._queue.append((size, granted))
         self._grant()
@@ -42,14 +49,15 @@ class Credit:
         while not granted.done():
             if (left := self._moved_at + patience - self._loop.time()) <= 0:
                 granted.cancel()
-                return False
+                return 0
             await asyncio.wait([granted], timeout=left)
-        return True
+        return size
 
     def release(self, size: int) -> None:
-        self._bytes -= size
-        self._holders -= 1
-        self._grant()
+        if size:
+            self._bytes -= size
+            self._holders -= 1
+            self._grant()
 
     def _grant(self) -> None:
         while self._queue:
@@ -64,11 +72,49 @@ class Credit:
             self._queue.popleft()
 
 
+class Recycler:
+    """Storage for uploads that comes back when its tensor dies. The kernel clears fresh memory first,
+    which for a large model is a sixth of the work of receiving it."""
+
+    def __init__(self) -> None:
+        self._spare: deque[NDArray[np.uint8]] = deque(maxlen=ALWAYS_ROOM_FOR)
+
+    def allocate(self, specs: Specs) -> Tensors:
+        return {name: self._allocate(spec) for name, spec in specs.items()}
+
+    def _allocate(self, spec: TensorSpec) -> Tensor:
+        if spec.nbytes not in RECYCLED_BYTES:
+            return allocate(DTYPES[spec.dtype], *spec.shape)
+        memory = self._spare.pop() if self._spare else None
+        if memory is None or memory.nbytes != spec.nbytes:
+            memory = np.empty(spec.nbytes, np.uint8)
+        lease = memory[:]  # lives exactly as long as the tensor and its views
+        weakref.finalize(lease, self._spare.append, memory)
+        return torch.from_numpy(lease).view(DTYPES[spec.dtype]).view(spec.shape)
+
+
 class SpillFailed(FedcoreError):
     pass
 
 
-async def spill(connection: Connection, specs: Specs, folder: Path) -> Tensors:
+class Uploads:
+    def __init__(self, spill_to: Path) -> None:
+        self.credit = Credit()
+        self._recycler = Recycler()
+        self._spill_to = spill_to
+
+    async def receive(self, connection: Connection, specs: Specs, credit: int) -> Tensors:
+        """Into memory if `credit` covers it. The credit is given back if the upload breaks off."""
+        try:
+            if credit < total_bytes(specs):
+                return await _spill(connection, specs, self._spill_to)
+            return await connection.receive_into(self._recycler.allocate(specs))
+        except BaseException:
+            self.credit.release(credit)
+            raise
+
+
+async def _spill(connection: Connection, specs: Specs, folder: Path) -> Tensors:
     """Receive into a nameless file. The tensors map it, and take no memory until they are read."""
     offsets, end = {}, 0
     for name, spec in specs.items():
