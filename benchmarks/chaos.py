@@ -23,7 +23,8 @@ from fedcore.aggregation import Aggregate, Aggregator
 
 SITES = 4
 PADDING = 300_000  # so that faults also land inside transfers and checkpoint writes
-ROUNDS_PER_FAULT = 3
+ROUNDS_PER_FAULT = 4
+CALM_ROUNDS = 20
 FAULTS = ("kill server", "kill site", "cut", "stall", "delay")
 MODES = ("sync", "semi-async", "async")
 TIMEOUT = 120
@@ -42,7 +43,7 @@ class Sum(Aggregator):
         return Aggregate(self._total, self._last.statistics, self._last.counters)
 
 
-def counting_site(site, port):
+def counting_site(site, port, calm_from):
     model = torch.nn.ParameterDict({"counts": torch.zeros(SITES), "padding": torch.zeros(PADDING)})
     counts = model["counts"].detach()
     with fedcore.join(model, id=site + 1, examples=1, server=f"127.0.0.1:{port}") as rounds:
@@ -51,7 +52,8 @@ def counting_site(site, port):
             assert counts[site] == mine, f"the model counts {counts[site]}, and the site {mine}"
             counts[site] += 1
             task.state["count"] = mine + 1
-            time.sleep(0.01 * (1 + site))
+            # A slow ending gives every site time to come back for the final model.
+            time.sleep(0.01 * (1 + site) if task.round < calm_from else 0.2)
     torch.save(counts, f"final-{site}.pt")
 
 
@@ -99,14 +101,17 @@ def await_round(stage, number, victims):
 def endure(mode, faults, seed):
     """One run with this many faults. Returns how many there were of each kind."""
     chance, done = random.Random(f"{mode}{seed}"), Counter()
-    rounds = faults * ROUNDS_PER_FAULT + 30
+    rounds = faults * ROUNDS_PER_FAULT + CALM_ROUNDS
     with staged() as stage:
         job = [f"--mode={mode}", f"--clients={SITES}", f"--rounds={rounds}", "--model=external"]
         job += [f"--aggregator={HERE / 'chaos.py'}:Sum", "--server-step=sgd", "--staleness=constant"]
         job += ["--idle-timeout=2", "--patience=6", f"--port={stage.port}", "--out=run"]
         server = Victim(stage, command, "serve", *job)
         proxies = [Proxy(stage.port) for _ in range(SITES)]
-        sites = [Victim(stage, counting_site, site, proxy.port) for site, proxy in enumerate(proxies)]
+        sites = [
+            Victim(stage, counting_site, site, proxy.port, rounds - CALM_ROUNDS)
+            for site, proxy in enumerate(proxies)
+        ]
         for number in range(faults):
             await_round(stage, 1 + number * ROUNDS_PER_FAULT, [server, *sites])
             time.sleep(chance.uniform(0, 0.05))
@@ -123,9 +128,9 @@ def endure(mode, faults, seed):
                     proxies[site].stall(chance.uniform(0.1, 3))  # sometimes longer than the idle limit
                 case "delay":
                     proxies[site].delay(chance.uniform(0.1, 1))
-            if number == faults - 1 or len(stage.events("round")) > rounds - 25:
-                for proxy in proxies:  # a site that is cut off at the very end would wait for ever
-                    proxy.stall(0)
+        assert not (stage.folder / "run/summary.json").exists(), "the run ended before its last fault"
+        for proxy in proxies:
+            proxy.stall(0)
         for victim in (server, *sites):
             victim.finish()
         for proxy in proxies:

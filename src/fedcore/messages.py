@@ -41,7 +41,9 @@ class Message(BaseModel):
 
 
 class Hello(Message):
-    """Site: the first message. Its shape never changes, so any two versions can read it."""
+    """Site: the first message. Later versions may only add to it, so that any can read it."""
+
+    model_config = ConfigDict(extra="ignore")
 
     type: Literal["hello"] = "hello"
     protocol: int = PROTOCOL

@@ -38,11 +38,9 @@ def join(
 
     It waits for the server, reconnects by itself, and ends with a copy of the final model.
     """
-    import torch
-
     from fedcore.client.worker import SiteChoices, pick_device
     from fedcore.launch.check import check as check_route
-    from fedcore.launch.server import cores
+    from fedcore.launch.cores import share_cores
     from fedcore.launch.site import BuiltInSite
     from fedcore.messages import Welcome
     from fedcore.net.dialling import Route
@@ -54,12 +52,12 @@ def join(
         return
     pick_device(own["device"] or "cpu")
 
-    def share_cores(welcome: Welcome) -> None:
+    def on_welcome(welcome: Welcome) -> None:
         if route.address.is_loopback:  # then the other sites are on this machine too
-            torch.set_num_threads(min(torch.get_num_threads(), max(1, cores() // welcome.job.clients)))
+            share_cores(welcome.job.clients)
 
     with PlainDisplay():
-        member = BuiltInSite(Link(route, give_up), SiteChoices(**own), on_welcome=share_cores)
+        member = BuiltInSite(Link(route, give_up), SiteChoices(**own), on_welcome=on_welcome)
         try:
             member.take_part()
         except KeyboardInterrupt:

@@ -12,16 +12,15 @@ from multiprocessing.queues import SimpleQueue
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from fedcore.client.worker import SiteChoices, pick_device
 from fedcore.errors import FedcoreError, Refused
 from fedcore.identity.authority import provide_local
 from fedcore.identity.credentials import site_credentials
 from fedcore.identity.names import Address
 from fedcore.job import EXTERNAL, Job
+from fedcore.launch.cores import share_cores
 from fedcore.launch.processes import CONTEXT
-from fedcore.launch.server import Venue, cores, serve
+from fedcore.launch.server import Venue, serve
 from fedcore.launch.site import BuiltInSite
 from fedcore.launch.speeds import seconds_per_row
 from fedcore.net.dialling import Route
@@ -58,7 +57,7 @@ def bench(
 
     async def run_sites(address: Address) -> None:
         for group in groups:
-            arguments = (job, group, address, certs, max(1, cores() // count), errors)
+            arguments = (job, group, address, certs, errors)
             processes.append(CONTEXT.Process(target=_host_sites, args=arguments))
             processes[-1].start()
         while errors.empty():
@@ -82,12 +81,11 @@ def _host_sites(
     speeds: Mapping[str, float],
     address: Address,
     certs: Path,
-    threads: int,
     errors: "SimpleQueue[str]",
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the server, which then ends us
     logging.disable()  # the server reports what happens to the sites
-    torch.set_num_threads(threads)
+    share_cores(job.clients)  # not by processes: the number of threads shows in a model's last bits
     allow_open_files(2 * len(speeds) + 256)
     choices = SiteChoices(model=job.model, local=job.local, partition=job.partition)
 

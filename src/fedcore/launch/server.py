@@ -1,19 +1,17 @@
 """Running a job as a server."""
 
 import asyncio
-import os
 import secrets
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from fedcore.errors import FedcoreError
 from fedcore.identity.authority import provide_local
 from fedcore.identity.gate import Gate
 from fedcore.identity.names import Address, ip_address
+from fedcore.launch.cores import share_cores
 from fedcore.net.listener import Limits, bind
 from fedcore.net.loops import new_loop
 from fedcore.net.server import SocketPort
@@ -38,13 +36,8 @@ class Venue:
     limits: Limits = field(default_factory=Limits)
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def serve(plan: Plan, venue: Venue, listener: Listener, companion: Companion | None = None) -> dict[str, Any]:
-    # Leave cores for TLS: torch's threads spin while they wait for each other.
-    torch.set_num_threads(min(torch.get_num_threads(), max(1, cores() // 2)))
+    share_cores(2)  # with TLS
     address = ip_address(venue.address.host)
     provide_local(venue.certs, hosts=[] if address and address.is_unspecified else [venue.address.host])
     gate = Gate(venue.certs, venue.allowed)

@@ -85,6 +85,7 @@ class Listener:
         while True:
             try:
                 raw, peer = await loop.sock_accept(listening)
+                self._gate.refresh()
                 stream = Stream(raw, self._gate.credentials.context)
             except OSError as error:
                 if not isinstance(error, (ConnectionError, ssl.SSLError)):
@@ -146,7 +147,6 @@ class Listener:
             certificate = connection.stream.peer_certificate()
             site = site_of(certificate)
             whose = f"site {site}'s"
-            self._gate.refresh()
             if problem := self._gate.objection(site, certificate):
                 raise Refused(problem)
             async with asyncio.timeout(self._limits.handshake_seconds):
