@@ -7,6 +7,7 @@ import torch
 from workloads import STEP, WORKLOADS
 
 import fedcore
+from fedcore.net.listener import allow_open_files
 
 
 def client(site, shapes, port, certs):
@@ -22,5 +23,6 @@ if __name__ == "__main__":
     name, process, port, certs = sys.argv[1:]
     workload = WORKLOADS[name]
     sites = workload.ids_in(int(process))
+    allow_open_files(2 * len(sites) + 256)
     with ThreadPoolExecutor(len(sites)) as pool:
         list(pool.map(lambda site: client(site, workload.shapes, port, certs), sites))

@@ -96,10 +96,12 @@ def free_port():
 
 
 def model_extremes(path):
-    from safetensors.numpy import load_file
-
-    weights = load_file(path).values()
-    return [min(float(w.min()) for w in weights), max(float(w.max()) for w in weights)]
+    # In another process: a child's peak memory starts at its parent's, so this one must stay small.
+    script = (
+        "import sys, safetensors.numpy as s; weights = s.load_file(sys.argv[1]).values(); "
+        "print(min(w.min() for w in weights), max(w.max() for w in weights))"
+    )
+    return list(map(float, subprocess.check_output([sys.executable, "-c", script, path]).split()))
 
 
 def check_moved(extremes, expected):

@@ -35,4 +35,9 @@ WORKLOADS = {
     # Shapes that nothing was tuned on.
     "tensors": Workload([(32, 32)] * 2000, clients=10, processes=2, rounds=10),
     "tiny": Workload([(64, 10), (10,)], clients=4, processes=4, rounds=200),
+    # For scale.py.
+    "crowd-500": Workload([(1000,)], clients=500, processes=5, rounds=6),
+    "crowd-5000": Workload([(1000,)], clients=5000, processes=5, rounds=6),
+    "model-200mb": Workload([(5_000_000,)] * 10, clients=2, processes=2, rounds=4),
+    "model-2gb": Workload([(50_000_000,)] * 10, clients=2, processes=2, rounds=4),
 }

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import ssl
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -81,8 +82,7 @@ async def dial(route: Route, credentials: Credentials, *, check_only: bool = Fal
 
 
 async def _open(route: Route, context: ssl.SSLContext) -> Stream:
-    raw = await asyncio.to_thread(socket.create_connection, route.address, CONNECT_SECONDS)
-    stream = Stream(raw, context, route.server_name)
+    stream = Stream(await _connect(route.address), context, route.server_name)
     try:
         async with asyncio.timeout(ADMISSION_SECONDS):
             await stream.handshake()
@@ -90,6 +90,23 @@ async def _open(route: Route, context: ssl.SSLContext) -> Stream:
         await stream.close()
         raise
     return stream
+
+
+async def _connect(address: Address) -> socket.socket:
+    """Try each address that the name has."""
+    loop, failure = asyncio.get_running_loop(), OSError("the name has no address")
+    for family, kind, protocol, _, where in await loop.getaddrinfo(*address, type=socket.SOCK_STREAM):
+        try:
+            with ExitStack() as unless_connected:
+                raw = unless_connected.enter_context(socket.socket(family, kind, protocol))
+                raw.setblocking(False)
+                async with asyncio.timeout(CONNECT_SECONDS):
+                    await loop.sock_connect(raw, where)
+                unless_connected.pop_all()
+                return raw
+        except OSError as error:
+            failure = error
+    raise failure
 
 
 async def _explain_names(route: Route) -> str:

@@ -6,14 +6,12 @@ It reconnects by itself, and keeps the site's last answer until the server moves
 import asyncio
 import logging
 import math
-import os
 import random
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import wait
 from dataclasses import dataclass
-from functools import cache
 
 from fedcore.errors import FedcoreError, ProtocolError, Refused
 from fedcore.identity.credentials import Credentials
@@ -34,7 +32,7 @@ from fedcore.messages import (
 )
 from fedcore.net.connection import LINGER_SECONDS, Connection
 from fedcore.net.dialling import Distrust, Route, TurnedAway, dial
-from fedcore.net.loops import new_loop
+from fedcore.net.loops import background_loop
 from fedcore.net.tls_errors import describe
 from fedcore.text import printable
 from fedcore.wire.frames import Specs, mismatch
@@ -44,16 +42,6 @@ logger = logging.getLogger(__name__)
 FIRST_RETRY_SECONDS = 0.1
 LONGEST_RETRY_SECONDS = 4.0
 REPEAT_NOTICE_SECONDS = 600
-
-_starting = threading.Lock()
-
-
-@cache
-def _background_loop(process: int) -> asyncio.AbstractEventLoop:
-    """One for all the sites in a process. A forked child gets its own."""
-    loop = new_loop()
-    threading.Thread(target=loop.run_forever, name="fedcore-network", daemon=True).start()
-    return loop
 
 
 @dataclass
@@ -82,8 +70,7 @@ class Link:
         self._wanted = False  # whether this connection has asked for the task that we hold
         self._answer: tuple[Reply | Failure, Tensors] | None = None
         self._goodbye: Goodbye | None = None
-        with _starting:
-            self._loop = _background_loop(os.getpid())
+        self._loop = background_loop()
         self._task: asyncio.Task[None] | None = None
         self._ended = asyncio.run_coroutine_threadsafe(self._run(), self._loop)
 
