@@ -23,7 +23,7 @@ from fedcore.net.stream import Stream
 async def receive(stream, array):
     buffer = array.view(np.uint8).data
     while buffer := stream.fill(buffer):
-        await stream.wait_for_input()
+        await stream.readable()
 
 
 async def send(stream, array):
@@ -57,7 +57,7 @@ async def server(listening):
 
     async def exchange(stream, total):
         await send(stream, weights)
-        await stream.wait_for_input()
+        await stream.readable()
         update = spare.pop() if spare else np.empty_like(weights)
         await receive(stream, update)
         total += update

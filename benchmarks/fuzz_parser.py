@@ -28,7 +28,7 @@ SEEDS = [
     messages.Welcome(run="0" * 16, job=make_job({}), share=1),
     messages.Ready(entries=[("w", "trainable", "float32", (2, 3), None)], frozen_digest="0", examples=9),
     messages.Task(id=7, kind="train", lineage=(5, 3)),
-    messages.Reply(task=7, examples=9, metrics={"loss": 0.5}, validation=(3, 2, 1.0)),
+    messages.Reply(task=7, examples=9, metrics={"loss": 0.5}, validation=(3, 2)),
     messages.Failure(task=7, reason="x" * 600),
 ]
 

@@ -24,7 +24,7 @@ GOOD = vector([5, 5, 5])
         (GOOD, {"examples": 0}, "0 rows"),
         (GOOD, {"examples": 10**12}, "1,000,000,000,000 rows"),
         (GOOD, {"examples": 10**8}, "--max-examples"),
-        (GOOD, {"validation": [2, 3, 0.1]}, "impossible"),
+        (GOOD, {"validation": [2, 3]}, "impossible"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -1,6 +1,8 @@
 """Sites that hang, freeze, crawl, drop out, fail, join late and leave."""
 
 import signal
+import socket
+import struct
 import threading
 import time
 
@@ -8,6 +10,7 @@ import pytest
 import torch
 from federation import WAIT, Vector, adding, until
 from proxy import Proxy
+from raw import framed, vector
 
 import fedcore
 
@@ -86,6 +89,11 @@ def test_a_buffer_that_sites_have_left_still_advances(fed):
     assert fed.summary["updates"] == fed.summary["per_client"]["1"]["updates"] == 20
 
 
+def test_sites_that_leave_by_choice_no_longer_count_towards_the_quorum(fed):
+    fed.serve_external(4, 3)
+    assert fed.sites([adding(1), *[lambda model, task: "leave"] * 3])[0].w.tolist() == [3, 3, 3]
+
+
 def test_the_run_ends_with_one_idle_one_busy_and_one_offline_site(fed, gate):
     server = fed.serve_external(3, 3, "--mode=async", "--patience=6")
     offline = fed.fork(own_loop, 3, fed.address, 1000)
@@ -138,6 +146,18 @@ def test_an_upload_cut_halfway_is_sent_again_not_trained_again(fed):
     assert trained == [1, 2, 3]
     assert (final.w == 3).all()
     assert (fed.summary["updates"], fed.summary["rejected"]) == (3, 0)
+
+
+def test_a_reset_connection_is_noticed_at_once(fed):
+    server = fed.serve_external(1, 1, "--idle-timeout=3600")
+    site = fed.raw(1)
+    reply = framed({"type": "reply", "task": site.task()["id"], "examples": 1}, vector([1, 1, 1]))
+    server.signal(signal.SIGSTOP)  # so that the message and the reset are found together
+    site.socket.sendall(reply)
+    site.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    site.close()
+    server.signal(signal.SIGCONT)
+    server.says("Lost site 1")
 
 
 def test_a_dead_route_is_noticed_and_a_new_connection_made(fed):

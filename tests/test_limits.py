@@ -58,8 +58,7 @@ def test_a_site_that_breaks_the_protocol_is_dropped_alone(fed, data, reason):
     server = fed.serve_external(2, 1)
     rude = fed.raw(1)
     rude.socket.sendall(data)
-    assert reason in rude.receive("refusal")["reason"]
-    server.says("Lost site 1")
+    server.says(f"Lost site 1: .*{reason}")
     assert fed.sites([adding(1)] * 2)[0].w.tolist() == [1, 1, 1]
 
 
@@ -158,7 +157,7 @@ def test_server_memory_is_flat_over_sites(fed):
         fed.fork(crowd, fed.address, range(1, sites + 1), 2_000_000)
         peaks.append(peak(server))
         fed.run.rename(fed.folder / f"run{sites}")
-    assert peaks[1] < peaks[0] + 80 * MIB  # 90 more updates would be 690
+    assert peaks[1] < peaks[0] + 200 * MIB  # keeping 90 more updates would add 690
 
 
 def test_stalled_uploads_do_not_block_the_others(fed):

@@ -159,7 +159,11 @@ def test_a_users_rule_from_a_file(fed, mode):
 
 
 @pytest.mark.parametrize(
-    ("body", "message"), [("updates", "one value for each column"), ("1 / 0", "raised ZeroDivisionError")]
+    ("body", "message"),
+    [
+        ("updates", "one value for each column"),
+        ("1 / 0", "raised ZeroDivisionError: division by zero (line 2)"),
+    ],
 )
 def test_a_broken_rule_stops_the_run_with_its_cause(fed, body, message):
     (fed.folder / "rules.py").write_text(f"def rule(updates):\n    return {body}\n")
@@ -176,6 +180,7 @@ def test_iflf_weighs_by_the_accuracy_that_a_loop_reports(fed):
     fed.sites([site(1, 0.9), site(2, 0.3)])
     assert fed.model["w"][0] == pytest.approx(0.75 * 1 + 0.25 * 2)
     assert fed.events("round")[0]["loss"] == 1.5
+    assert fed.events("round")[0]["accuracy"] == pytest.approx(0.6)
     assert fed.summary["per_client"]["2"]["reported"] == {"accuracy": 0.3, "loss": 2}
 
 

@@ -78,7 +78,7 @@ def test_the_stream_is_plain_msgpack():
 @seeded
 @given(st.data())
 def test_a_damaged_message_is_read_or_refused_but_never_crashes(data):
-    reply = {"type": "reply", "task": 7, "metrics": {"loss": 0.5}, "validation": (3, 2, 1.0)}
+    reply = {"type": "reply", "task": 7, "metrics": {"loss": 0.5}, "validation": (3, 2)}
     packed = bytearray(msgpack.packb(reply | {"tensors": [["w", "float32", [2, 3]]]}))
     for _ in range(data.draw(st.integers(1, 4))):
         packed[data.draw(st.integers(0, len(packed) - 1))] = data.draw(st.integers(0, 255))

@@ -9,6 +9,7 @@ import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedcore.errors import Refused
+from fedcore.pieces import names_a_file
 from fedcore.text import flag, suggest
 
 FORMAT = 1
@@ -52,7 +53,7 @@ class Job(BaseModel):
 
     clients: int = _option(2, "Sites to wait for.  [default: 2; 10 in bench]", ge=1, le=MAX_CLIENTS)
     per_round: int = _option(None, "Sites training at once.  [default: all]", ge=1)
-    rounds: int = _option(40, "Length. Outside sync, a round is per-round updates.", ge=1, le=10**9)
+    rounds: int = _option(60, "Length. Outside sync, a round is per-round updates.", ge=1, le=10**9)
     buffer: int | None = _option(None, "Aggregate as soon as this many updates are in.", ge=1)
     deadline: float | None = _option(None, "Aggregate what has arrived after this many seconds.", gt=0)
     quorum: int | None = _option(None, "Never aggregate fewer updates than this.", ge=1)
@@ -61,7 +62,7 @@ class Job(BaseModel):
     max_examples: int | None = _option(None, "The most rows that a site may claim to hold.", ge=1)
 
     optimizer: Literal["sgd", "adam"] = _option("sgd", "The local optimiser: sgd or adam.")
-    lr: float = _option(None, "The local learning rate.  [default: 0.1; 0.003 with adam]", gt=0)
+    lr: float = _option(None, "The local learning rate.  [default: by model and optimiser]", gt=0)
     epochs: int = _option(2, "Passes over a site's rows in each task.", ge=1, le=100_000)
     batch_size: int = _option(16, "Rows in each local step.", ge=1, le=2**31)
     seed: int = _option(0, "The seed of every random choice.", ge=0, lt=2**63)
@@ -94,7 +95,7 @@ def make_job(settings: Mapping[str, Any]) -> Job:
     dependent = {
         "per_round": job.clients,
         "server_step": "mix" if job.mode == "async" else "sgd",
-        "lr": 0.003 if job.optimizer == "adam" else 0.1,
+        "lr": 0.003 if job.optimizer == "adam" else 0.1 if names_a_file(job.model) else 0.25,
     }
     return _validate(dependent | given)
 

@@ -33,7 +33,6 @@ class Validation(NamedTuple):
 
     rows: Count
     correct: Count
-    loss: float
 
 
 class Message(BaseModel):

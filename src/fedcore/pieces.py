@@ -8,16 +8,17 @@ import importlib.util
 import inspect
 import re
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, cached_property, partial
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, TracebackType
 from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
-from fedcore.errors import Refused
+from fedcore.errors import FedcoreError, Refused
 from fedcore.text import flag, suggest, summarise
 
 if TYPE_CHECKING:
@@ -54,6 +55,24 @@ def parameters(source: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     }
 
 
+class Blame:
+    """A context in which a piece runs. Its exceptions become an error that names it and the line."""
+
+    def __init__(self, option: str, spec: str, error: type[FedcoreError] = FedcoreError) -> None:
+        self._piece, self._error = f"{flag(option)} {spec}", error
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        if isinstance(error, Exception) and not isinstance(error, FedcoreError):
+            frames = [
+                frame for frame in traceback.extract_tb(trace) if Path(frame.filename).name in self._piece
+            ]
+            place = f" (line {frames[-1].lineno})" if frames else ""
+            raise self._error(f"{self._piece} raised {summarise(error)}{place}") from error
+
+
 class Slot(Generic[T]):
     """The pieces that one job option can name.
 
@@ -77,6 +96,10 @@ class Slot(Generic[T]):
         return add
 
     def build(self, spec: str) -> T:
+        with Blame(self.option, spec, Refused):
+            return self._build(spec)
+
+    def _build(self, spec: str) -> T:
         try:
             source, settings = self._find(spec)
             values = _parse_settings(source, settings)
@@ -88,8 +111,6 @@ class Slot(Generic[T]):
                 raise Refused(f"it must be a subclass of {self._base.__module__}.{self._base.__name__}.")
         except Refused as error:
             raise Refused(f"{flag(self.option)} {spec}: {error}") from None
-        except Exception as error:
-            raise Refused(f"{flag(self.option)} {spec} raised {summarise(error)}") from error
         built: T = piece
         return built
 

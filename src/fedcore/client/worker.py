@@ -1,6 +1,5 @@
 """A site that trains with the built-in loop."""
 
-import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -55,8 +54,7 @@ class Worker:
         before = validation_sums(self._model, self._rows.validation)
         seed = derive_seed(self._job.seed, "train", self._share, task.turn)
         metrics = {"loss": train(self._model, self._rows.train, self._job, self._rule, seed, withdrawn)}
-        after = validation_sums(self._model, self._rows.validation)
-        if after and math.isfinite(after.loss):
+        if after := validation_sums(self._model, self._rows.validation):
             metrics["accuracy"] = after.correct / after.rows
         reply = Reply(task=task.id, examples=self.examples, metrics=metrics, validation=before)
         return reply, self.binding.dump(into=weights)

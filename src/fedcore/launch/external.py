@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fedcore.client.memory import SiteMemory
 from fedcore.errors import FedcoreError, Refused
-from fedcore.job import EXTERNAL
+from fedcore.job import EXTERNAL, Job
 from fedcore.launch.participation import leave, report_failure, site_folder, tasks
 from fedcore.messages import Reply, Task, Welcome
 from fedcore.models import Binding
@@ -25,7 +25,8 @@ MAX_METRIC_NAME = 64
 class TrainingTask:
     """One turn of local training. The global weights are in the model when you get it."""
 
-    def __init__(self, task: Task, examples: int, state: dict[str, Any]) -> None:
+    def __init__(self, task: Task, job: Job, examples: int, state: dict[str, Any]) -> None:
+        self.job = job  # the server's settings, such as job.lr and job.epochs, should the loop want them
         self.round = task.round
         self.version = task.version
         self.examples = examples
@@ -35,7 +36,7 @@ class TrainingTask:
         self.metrics: dict[str, float] = {}
 
     def report(self, *, examples: int | None = None, **metrics: SupportsFloat) -> None:
-        """Send numbers with the update. `loss` is shown; `accuracy`, from 0 to 1, is what IFLF weighs by."""
+        """Send numbers with the update. `loss` and `accuracy` (from 0 to 1) are shown at the server."""
         if examples is not None:
             self.examples = _whole_number(examples)
         for name, value in metrics.items():
@@ -85,6 +86,7 @@ class Rounds:
                 f"The server trains its own --model {welcome.job.model!r}. Start it with --model external, "
                 "or take part with the command `fedcore join`."
             )
+        self._job = welcome.job
         self._memory = SiteMemory(site_folder(self._out, self._route.site, welcome))
         return self._binding, self._examples
 
@@ -96,7 +98,7 @@ class Rounds:
                     f"The server asked for a task of kind {task.kind}, which this loop cannot do."
                 )
             self._binding.load(weights)
-            turn = TrainingTask(task, self._examples, self._memory.recall(task))
+            turn = TrainingTask(task, self._job, self._examples, self._memory.recall(task))
             yield turn
             self._binding.dump(into=weights)
             self._memory.file(task, turn.state)

@@ -19,6 +19,7 @@ from fedcore.programs.federation import federate
 from fedcore.programs.plan import Plan
 from fedcore.programs.run import Run
 from fedcore.runs import Listener, RunFolder
+from fedcore.runs.folder import EVENTS_FORMAT
 from fedcore.text import plural
 
 # Runs beside the server, given its address. If it raises, the run stops.
@@ -50,7 +51,12 @@ def serve(plan: Plan, venue: Venue, listener: Listener, companion: Companion | N
             port = SocketPort(gate, venue.limits, folder.path)
             run = Run(plan, folder, port, nonce=secrets.randbits(62))
             run.log(
-                "listening", host=bound.host, port=bound.port, folder=str(folder.path), resumed=run.resumed
+                "listening",
+                format=EVENTS_FORMAT,
+                host=bound.host,
+                port=bound.port,
+                folder=str(folder.path),
+                resumed=run.resumed,
             )
             async with port.listening(listening):
                 summary = await _accompanied(federate(run), companion and companion(bound))

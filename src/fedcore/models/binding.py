@@ -24,6 +24,11 @@ class Binding:
         self._viewed: tuple[Tensors, dict[str, Tensor]] = ({}, {})
         if any(map(nn.parameter.is_lazy, self._state.values())):
             raise Refused("The model has lazy layers with no shape yet. Run one batch through it first.")
+        for name, tensor in self._state.items():
+            if tensor.is_meta or tensor.layout != torch.strided:
+                raise Refused(
+                    f"'{name}' is a sparse or meta tensor. Make it dense, or a non-persistent buffer."
+                )
         if len(self._state) > MAX_LIST_LENGTH:
             raise Refused(f"The model has {len(self._state):,} tensors; the limit is {MAX_LIST_LENGTH:,}.")
         # A buffer that holds infinities, such as an attention mask, is a constant and not a statistic.

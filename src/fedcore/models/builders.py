@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fedcore.data import Schema
 from fedcore.errors import Refused
-from fedcore.pieces import Slot
+from fedcore.pieces import Blame, Slot
 from fedcore.randomness import derive_seed
 from fedcore.text import summarise
 
@@ -35,10 +35,8 @@ def build_model(spec: str, schema: Schema, seed: int) -> nn.Module:
     if len(required) not in (0, 2):
         raise Refused(f"--model {spec} must take no arguments, or two: (features, classes).")
     torch.manual_seed(derive_seed(seed, "model"))
-    try:
+    with Blame("model", spec, Refused):
         model = builder(*schema) if required else builder()
-    except Exception as error:
-        raise Refused(f"--model {spec} raised {summarise(error)}") from error
     if not isinstance(model, nn.Module):
         raise Refused(f"--model {spec} must return a torch.nn.Module, not {type(model).__name__}.")
     _try_out(model, spec, schema)

@@ -71,7 +71,6 @@ class Connection:
 
     async def receive(self) -> tuple[Message | None, Specs]:
         """The next message, or None for a heartbeat. The caller must then take the announced tensors."""
-        await self.stream.wait_for_input()
         record = await self._parse(parse_record())
         return (read_message(record.fields), record.specs) if record else (None, {})
 
@@ -109,7 +108,7 @@ class Connection:
             self._traffic.received += len(buffer)
             self._since_turn += len(buffer) + FRAME_COST
             while buffer := self.stream.fill(buffer):
-                await self.stream.wait_for_input()
+                await self.stream.readable()
                 self._since_turn = 0
             if self._since_turn >= TURN_BYTES:
                 self._since_turn = 0

@@ -196,7 +196,7 @@ class Link:
                 if isinstance(message, Welcome) and not self._welcome and not specs:
                     self._welcome = message
                     reporter = asyncio.create_task(
-                        self._report_progress(connection, message.job.patience / 15)
+                        self._report_progress(connection, max(message.job.patience / 15, 0.2))
                     )
                     if not self._say_ready():
                         self._post((message, {}))

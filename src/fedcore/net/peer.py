@@ -79,7 +79,8 @@ class Peer:
         self._tokens = min(BURST, self._tokens + (now - self._tokens_at) * MESSAGES_PER_SECOND) - 1
         self._tokens_at = now
         if self._tokens < 0:
-            raise ProtocolError(f"it sent more than {MESSAGES_PER_SECOND} unasked messages a second")
+            # Not a protocol error, which is final: a backlog after a stall of ours looks the same.
+            raise ConnectionError(f"it sent more than {MESSAGES_PER_SECOND} unasked messages a second")
 
     async def _read_reply(self, reply: Reply, specs: Specs, arrive: Callable[[Arrival], None]) -> None:
         fault: str | None = "it was not asked for"

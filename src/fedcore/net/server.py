@@ -133,6 +133,8 @@ class SocketPort:
             await peer.read_all(self._arrive)
         except ProtocolError as error:
             self._end(peer, str(error), refuse=True)
+        except MemoryError:
+            self._end(peer, "its model does not fit in the server's memory", refuse=True)
         except (OSError, SpillFailed) as error:
             self._end(peer, describe(error))
         finally:

@@ -39,7 +39,7 @@ class Stream:
             try:
                 return self._socket.do_handshake()
             except ssl.SSLWantReadError:
-                await self._readable()
+                await self.readable()
             except ssl.SSLWantWriteError:
                 await self._writable()
 
@@ -49,11 +49,6 @@ class Stream:
     def describe(self) -> str:
         cipher, version, _ = self._socket.cipher() or ("", "", 0)
         return f"{version}, {cipher}"
-
-    async def wait_for_input(self) -> None:
-        """Cheaper than a read that finds nothing."""
-        if not self._socket.pending():
-            await self._readable()
 
     def fill(self, buffer: memoryview) -> memoryview:
         """Read what has arrived into `buffer`. Returns the part still empty."""
@@ -68,7 +63,8 @@ class Stream:
                 done += count
         except ssl.SSLWantReadError:
             pass
-        self.heard_at = time.monotonic()
+        if done:
+            self.heard_at = time.monotonic()
         return buffer[done:]
 
     async def write(self, chunks: Sequence[bytes | memoryview]) -> int:
@@ -110,10 +106,12 @@ class Stream:
                 self._socket.shutdown(socket.SHUT_WR)  # from here on, reads bypass TLS
                 async with asyncio.timeout(linger):
                     while linger:
-                        await self._readable()
-                        with suppress(BlockingIOError):
+                        try:
                             if not self._socket.recv(1 << 16):
                                 break
+                            await asyncio.sleep(0)
+                        except BlockingIOError:
+                            await self.readable()
         finally:
             self._loop.remove_reader(self._descriptor)
             self._socket.close()
@@ -123,7 +121,8 @@ class Stream:
         if hasattr(socket, "TCP_CORK"):
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, corked)
 
-    async def _readable(self) -> None:
+    async def readable(self) -> None:
+        """Call only after a read found nothing. uvloop reports a reset once, and then stops watching."""
         if self._interruption:
             raise self._interruption
         if not self._watching:

@@ -20,6 +20,7 @@ class Attendance:
         self._job = job
         self._run = run
         self.started = False
+        self.joins = 0
         # Ready sites in order of arrival, with the digest of the frozen weights that each has.
         self.online: dict[str, str] = {}
         # Sites that dropped, with the time until which we count on their return.
@@ -40,6 +41,7 @@ class Attendance:
         site = self._roster.sites[site_id]
         self.online[site_id] = ready.frozen_digest
         self.excused.pop(site_id, None)
+        self.joins += 1
         self._log("joined", site=site_id, examples=ready.examples, updates=site.updates, again=site.joined)
         site.examples, site.joined, site.left = ready.examples, True, False
         return True

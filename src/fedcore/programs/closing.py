@@ -63,8 +63,9 @@ async def _ask_everyone(run: Run, kind: TaskKind, expect: Specs) -> AsyncIterato
         ask(site_id)
     dispatcher.awaited &= asked
     while dispatcher.awaited:
+        joins = attendance.joins
         answer = await dispatcher.next_answer()
         if answer and (answer.assignment is None or answer.assignment.task.kind == kind):
             yield answer
-        for site_id in attendance.online.keys() - asked if answer is None else ():  # one that just came back
+        for site_id in attendance.online.keys() - asked if attendance.joins > joins else ():
             ask(site_id)

@@ -20,7 +20,7 @@ SLACK = 4  # a site may take this many times its expected time without any sign 
 PROGRESS_SLACK = 100  # and this many times that while it shows progress
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Assignment:
     site: Site
     task: Task

@@ -4,7 +4,8 @@ from typing import Any
 
 from fedcore.layout import sha256
 from fedcore.programs import closing
-from fedcore.programs.coordinator import Coordinator, Hopeless
+from fedcore.programs.coordinator import Coordinator
+from fedcore.programs.intake import Hopeless
 from fedcore.programs.opening import open_run
 from fedcore.programs.run import Run
 from fedcore.programs.summary import make_summary

@@ -47,5 +47,5 @@ class GlobalModel:
         model = GlobalModel.of(self.layout, weights, self.version + 1)
         if not all(map(is_finite, [*model.segments.values(), *step.state.values()])):
             step.state = remembered
-            raise BadUpdate("the aggregate that it was part of made the model overflow")
+            raise BadUpdate("the aggregate made the model overflow, or not a number")
         return model

@@ -8,7 +8,7 @@ from fedcore.aggregation import AGGREGATORS, SERVER_STEPS, STALENESS, Aggregator
 from fedcore.data import DATASETS, PARTITIONS, Schema
 from fedcore.errors import Refused
 from fedcore.job import EXTERNAL, Job
-from fedcore.pieces import Stateful
+from fedcore.pieces import Blame, Stateful
 from fedcore.programs.pace import Pace, make_pace
 from fedcore.selection import SELECTORS, Selector
 from fedcore.training import LOCAL_RULES
@@ -27,6 +27,9 @@ class Plan:
     @property
     def stateful(self) -> dict[str, Stateful]:
         return {"aggregator": self.aggregator, "selector": self.selector, "server_step": self.server_step}
+
+    def blame(self, option: str) -> Blame:
+        return Blame(option, getattr(self.job, option))
 
     def resolved_settings(self) -> dict[str, object]:
         buffer = None if math.isinf(self.pace.buffer) else self.pace.buffer

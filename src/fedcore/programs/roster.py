@@ -1,6 +1,5 @@
 """Every site that has joined, and what follows from comparing them."""
 
-import math
 import statistics
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -55,11 +54,11 @@ class Roster:
     def expected_seconds(self) -> Callable[[Site], float]:
         """How long each site should take: as last time, or as a typical site would on as many rows.
 
-        Infinite until some site has answered, since nothing says yet how long a task is.
+        Until some site has answered, nothing says how long a task is, so the guess is generous.
         """
         timed = [site for site in self.sites.values() if site.seconds is not None]
         if not timed:
-            return lambda _: math.inf
+            return lambda _: 5 * self._job.patience
         seconds = statistics.median_low(site.seconds or 0 for site in timed)
         rows = max(1, statistics.median_low(site.examples for site in timed))
         return lambda site: max(seconds, site.seconds or seconds * min(site.examples / rows, 100))

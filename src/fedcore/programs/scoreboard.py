@@ -1,8 +1,7 @@
 """The score during training. It costs no traffic: each site scores the weights it gets before training."""
 
-import math
-
 from fedcore.messages import Validation
+from fedcore.selection import Site
 
 PANEL = 100
 
@@ -13,22 +12,31 @@ class Scoreboard:
     Counting each site once keeps fast sites from dominating. The score lags the model by a task.
     """
 
-    def __init__(self) -> None:
-        self._latest: dict[str, Validation] = {}
+    def __init__(self, *, trust_reports: bool) -> None:
+        """Sites with their own loop send no sums. With `trust_reports`, their reported accuracy stands in."""
+        self._trust_reports = trust_reports
+        self._latest: dict[str, tuple[float, float]] = {}  # rows, and how many of them were right
+        self._losses: list[tuple[float, int]] = []
 
-    def record(self, site_id: str, sums: Validation | None) -> None:
-        self._latest.pop(site_id, None)
-        self._latest[site_id] = sums or Validation(0, 0, 0.0)
+    def record(self, site: Site, sums: Validation | None) -> None:
+        self._latest.pop(site.id, None)
+        self._latest[site.id] = (sums.rows, sums.correct) if sums else (0, 0)
+        if self._trust_reports and 0 <= site.metrics.get("accuracy", -1) <= 1:
+            self._latest[site.id] = site.examples, site.examples * site.metrics["accuracy"]
         if len(self._latest) > PANEL:
             del self._latest[next(iter(self._latest))]
+        if "loss" in site.metrics:
+            self._losses.append((site.metrics["loss"], site.examples))
 
     def represents(self, sites: int) -> bool:
         return len(self._latest) >= min(PANEL, sites)
 
-    def scores(self) -> dict[str, float]:
-        rows = sum(sums.rows for sums in self._latest.values())
-        if not rows:
-            return {}
-        scores = {"accuracy": sum(sums.correct for sums in self._latest.values()) / rows}
-        loss = sum(sums.loss for sums in self._latest.values()) / rows
-        return scores | ({"validation_loss": loss} if math.isfinite(loss) else {})
+    def end_round(self) -> dict[str, float]:
+        """The accuracy, and the round's mean training loss, as far as they are known."""
+        scores = {}
+        if rows := sum(rows for rows, _ in self._latest.values()):
+            scores["accuracy"] = sum(correct for _, correct in self._latest.values()) / rows
+        if examples := sum(count for _, count in self._losses):
+            scores["loss"] = sum(loss * (count / examples) for loss, count in self._losses)
+        self._losses = []
+        return scores

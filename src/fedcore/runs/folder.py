@@ -17,6 +17,7 @@ from fedcore.runs.checkpoint import Checkpoint, read_checkpoint, write_checkpoin
 from fedcore.runs.claim import CHECKPOINT, EVENTS, JOB, LOCK, MODEL, SUMMARY, claim
 from fedcore.runs.model_file import write_model
 
+EVENTS_FORMAT = 1
 PREVIOUS = "checkpoint.previous.safetensors"
 FROZEN = "checkpoint.frozen.safetensors"
 
@@ -26,6 +27,7 @@ Listener = Callable[[Event], None]
 
 class RunFolder:
     def __init__(self, job: Job, out: Path | None, listener: Listener) -> None:
+        self._ours = out is None or not out.exists()
         self.path, self._lock = claim(job, out)
         self._job = job
         self._listener = listener
@@ -46,7 +48,8 @@ class RunFolder:
         if not self.resumable:
             with suppress(OSError):
                 (self.path / LOCK).unlink(missing_ok=True)
-                self.path.rmdir()
+                if self._ours:
+                    self.path.rmdir()
 
     @property
     def resumable(self) -> bool:

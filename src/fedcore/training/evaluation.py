@@ -20,9 +20,7 @@ def _log_probabilities(model: nn.Module, rows: Rows) -> Tensor:
 def validation_sums(model: nn.Module, rows: Rows) -> Validation | None:
     if not len(rows):
         return None
-    scores = _log_probabilities(model, rows)
-    loss = nn.functional.nll_loss(scores, rows.labels, reduction="sum")
-    return Validation(len(rows), int((scores.argmax(dim=1) == rows.labels).sum()), float(loss))
+    return Validation(len(rows), int((_log_probabilities(model, rows).argmax(dim=1) == rows.labels).sum()))
 
 
 def final_sums(model: nn.Module, rows: Rows, classes: int) -> dict[str, Tensor]:

@@ -1,0 +1,94 @@
+"""Judging each reply, and folding the good ones into the aggregator."""
+
+import math
+from collections import Counter
+from typing import NamedTuple
+
+from fedcore.aggregation import Update
+from fedcore.errors import BadUpdate, FedcoreError
+from fedcore.pieces import names_a_file
+from fedcore.programs.dispatcher import Answer, Assignment
+from fedcore.programs.run import Run
+from fedcore.selection import Site
+
+LIGHT_WEIGHTS = 1_000_000  # folding an update this small costs less than handing it to a thread
+HOPELESS_AFTER = 5
+
+
+class Hopeless(FedcoreError):
+    """Nothing that the sites send can be used, so going on would only waste their work."""
+
+
+class Accepted(NamedTuple):
+    site: Site
+    task: int
+    staleness: int
+    discount: float
+
+
+class Intake:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._strikes: Counter[str] = Counter()  # rejections in a row
+        self._light = sum(map(len, run.model.weights)) < LIGHT_WEIGHTS and not names_a_file(
+            run.job.aggregator
+        )
+
+    async def take(self, answer: Answer, assignment: Assignment) -> Accepted | None:
+        """None means that it was rejected."""
+        # No work of a round is accepted before the round before it is durable: a crash repeats one round.
+        await self._run.saved()
+        try:
+            accepted = await self._fold(answer, assignment)
+        except BadUpdate as error:
+            self._reject(answer.site, str(error))
+            return None
+        del self._strikes[answer.site.id]
+        return accepted
+
+    def rest_seconds(self, site: Site) -> float:
+        """How long to leave a rejected site alone. One that fails at once would otherwise spin."""
+        return 0.05 * 2.0 ** min(self._strikes[site.id], 10)
+
+    async def _fold(self, answer: Answer, assignment: Assignment) -> Accepted:
+        site, reply, model, plan = answer.site, answer.reply, self._run.model, self._run.plan
+        if answer.fault:
+            raise BadUpdate(answer.fault)
+        self._run.roster.check_examples(reply.examples)
+        if reply.validation and not reply.validation.correct <= reply.validation.rows <= reply.examples:
+            raise BadUpdate("its validation counts are impossible")
+        metrics = {name: value for name, value in reply.metrics.items() if math.isfinite(value)}
+        staleness = model.version - assignment.task.version
+        with plan.blame("staleness"):
+            discount = float(plan.staleness(staleness))
+            if not 0 <= discount <= 1:
+                raise ValueError(f"a discount lies from 0 to 1, and this is {discount}")
+        start = model.segments if plan.server_step.from_present else assignment.weights
+
+        def fold() -> None:
+            delta, statistics, counters = model.change(answer.tensors, start)
+            update = Update(
+                site=site.id,
+                delta=delta,
+                statistics=statistics,
+                counters=counters,
+                examples=reply.examples,
+                discount=discount,
+                metrics=metrics,
+            )
+            with plan.blame("aggregator"):
+                plan.aggregator.add(update)
+
+        await self._run.port.compute(fold, light=self._light)
+        site.examples, site.metrics = reply.examples, metrics
+        return Accepted(site, reply.task, staleness, discount)
+
+    def _reject(self, site: Site, reason: str) -> None:
+        self._run.reject(site, reason)
+        self._strikes[site.id] += 1
+        if self._strikes[site.id] >= HOPELESS_AFTER and all(
+            self._strikes[member.id] >= HOPELESS_AFTER for member in self._run.roster.members()
+        ):
+            raise Hopeless(
+                f"Every site's last {HOPELESS_AFTER} updates were rejected (site {site.id}: {reason})."
+            )
