@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fedcore
 
+torch.set_num_threads(1)  # the sites of this example share one machine
 site = int(sys.argv[1])
 server = sys.argv[2] if len(sys.argv) > 2 else "127.0.0.1:8443"
 

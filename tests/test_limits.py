@@ -98,8 +98,10 @@ def test_waves_of_idle_connections_neither_grow_memory_nor_keep_sites_out(fed):
     opening, levels = outgoing.read(), []
     for wave in range(10):
         with ExitStack() as stack:
-            for _ in range(1000):
-                stack.enter_context(socket.create_connection(("127.0.0.1", fed.port))).sendall(opening)
+            for number in range(1000):
+                stack.enter_context(socket.create_connection(("127.0.0.1", fed.port))).sendall(
+                    opening if number % 5 == 0 else opening[:9]
+                )
             fed.raw(f"wave{wave}", ready=False).close()
             levels.append(resident(server))
     assert max(levels[5:]) < max(levels[:5]) + 20 * MIB

@@ -47,6 +47,8 @@ def fedcore() -> None:
 def main() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    # By default torch's idle threads spin, and on a machine with other work training is 100 times slower.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # Importing torch makes a million objects that never die. By default they are scanned over and over.
     gc.set_threshold(50_000)
     try:

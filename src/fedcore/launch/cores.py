@@ -4,6 +4,6 @@ import torch
 
 
 def share_cores(ways: int) -> None:
-    """Give torch its part of the cores. Its threads spin, so they collapse when others are busy too."""
+    """Give torch its part of the cores. More threads than that only get in each other's way."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     torch.set_num_threads(min(torch.get_num_threads(), max(1, cores // ways)))
