@@ -79,6 +79,16 @@ def test_a_site_that_keeps_failing_does_not_hold_up_async(fed):
     assert 1 <= fed.summary["rejected"] <= 12  # it is rested for longer each time
 
 
+def test_a_robust_rule_goes_on_past_a_bad_update_only_if_enough_remain(fed):
+    server = fed.serve_external(6, 100, "--aggregator=krum:f=1")
+    for site in range(1, 5):
+        fed.site(site, adding(1))
+    fed.site(5, lambda model, task: adding(1 if task.round <= 2 else torch.nan)(model, task))
+    fed.site(6, adding(torch.nan))
+    assert "4 usable updates, and needs 5. Mend the updates of site 5, 6" in server.ends(1).log
+    assert fed.model["w"].tolist() == [2, 2, 2]
+
+
 def test_an_aggregate_that_overflows_is_not_applied(fed):
     server = fed.serve_external(1, 2, "--server-step=sgd:lr=10,momentum=0.9")
     fed.sites([lambda model, task: adding(1e38 if task.round == 1 else 1)(model, task)])

@@ -160,6 +160,67 @@ def test_a_reset_connection_is_noticed_at_once(fed):
     server.says("Lost site 1")
 
 
+def test_a_site_that_keeps_restarting_does_not_stall_the_round(fed):
+    server = fed.serve_external(2, 1)
+    honest = fed.site(1, adding(1))
+    server.says("Site 1 joined")
+    while (site := fed.raw(2)).task()["kind"] == "train" and not fed.events("overdue"):
+        site.close()
+    site.close()
+    assert honest.result(WAIT).w.tolist() == [1, 1, 1]
+    server.ends().says("site 2: it has lost its task 4 times")
+
+
+def test_the_initial_weights_come_from_another_site_if_the_first_is_silent(fed):
+    server = fed.serve_external(2, 3, "--patience=2")
+    silent = fed.raw(1)
+    server.says("Site 1 joined")
+    other = fed.site(2, adding(1), Vector(value=7.0))
+    upload = silent.receive("task")
+    server.says("Training with")
+    silent.send("reply", vector([100, 100, 100]), task=upload["id"], examples=10)
+    assert silent.finish().tolist() == other.result(WAIT).w.tolist() == [8.5] * 3
+    server.ends()
+
+
+def test_a_site_that_returns_during_the_final_delivery_gets_the_model(fed):
+    server = fed.serve_external(2, 1, "--patience=120")
+    slow, restarted = fed.raw(1), fed.raw(2)
+    for site in (slow, restarted):
+        site.reply(site.task(), 1)
+    assert restarted.task()["kind"] == "finish"
+    restarted.send("goodbye", error="out of memory")
+    assert fed.raw(2).finish().tolist() == slow.finish().tolist() == [1, 1, 1]
+    server.ends()
+
+
+def test_a_connection_cut_while_the_site_prepares(fed):
+    (fed.folder / "net.py").write_text(
+        "import os, sys, time, torch\n"
+        "def build():\n"
+        "    if os.environ.get('SLOW'):\n"
+        "        print('building', file=sys.stderr)\n"
+        "        time.sleep(2)\n"
+        "    return torch.nn.Linear(64, 10)\n"
+    )
+    server = fed.serve("--model=net.py:build", "--clients=1", "--rounds=2")
+    proxy = fed.closing(Proxy(fed.port))
+    site = fed.join(1, "--model=net.py:build", f"--server=127.0.0.1:{proxy.port}", SLOW="1")
+    site.says("building")
+    proxy.cut()
+    assert site.ends().log.count("building") == 1
+    server.ends()
+
+
+def test_leaving_at_once_leaves_no_connection_behind(fed):
+    server = fed.serve_external(2, 1)
+    for _ in range(20):
+        with fedcore.join(Vector(), id=1, examples=1, server=fed.address, certs=fed.certs):
+            pass
+    assert fed.sites([adding(1)] * 2)[0].w.tolist() == [1, 1, 1]
+    assert "joined again" not in server.log
+
+
 def test_a_dead_route_is_noticed_and_a_new_connection_made(fed):
     server = fed.serve_external(1, 2, "--idle-timeout=1")
     proxy = fed.closing(Proxy(fed.port))

@@ -80,6 +80,7 @@ def test_request_and_sign_keep_the_key_at_the_site(fed):
     shutil.copy(fed.folder / "site/site-north.csr", fed.folder / "site-south.csr")
     assert "asks to be site north" in certs(fed, "sign", "site-south.csr", status=2).log
     certs(fed, "sign", "site/site-north.csr")
+    assert "not yet the signed site-north.crt" in check(fed, "--certs=site", "--id=north", status=2)
     assert [path.name for path in fed.certs.glob("site-*")] == ["site-north.crt"]
     assert b"PRIVATE" not in (fed.certs / "site-north.crt").read_bytes()
     shutil.copy(fed.certs / "site-north.crt", fed.folder / "site")

@@ -25,6 +25,9 @@ METHODS: dict[str, dict[str, Any]] = {
     "fedbuff": {"mode": "semi-async", "aggregator": "fedavg:by_size=false", "server_step": "sgd"},
 }
 
+# The options that run at the sites. If one names a file, each site must name its own copy.
+SITE_CODE = ("model", "local", "partition")
+
 # How long and for whom the server waits. An operator may change these when resuming a run.
 ADJUSTABLE = frozenset({"deadline", "quorum", "patience", "max_examples"})
 

@@ -10,6 +10,8 @@ from fedcore.job import Job
 
 PROTOCOL = 1
 MAX_REASON_LENGTH = 1000
+MAX_METRICS = 32
+MAX_METRIC_NAME = 64
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Name = Annotated[str, Field(max_length=500)]
@@ -62,6 +64,7 @@ class Refusal(Message):
 
     type: Literal["refusal"] = "refusal"
     reason: Reason
+    revoked: bool = False  # another certificate may do
 
 
 class Welcome(Message):
@@ -123,7 +126,9 @@ class Reply(Message):
     type: Literal["reply"] = "reply"
     task: int
     examples: int = 0
-    metrics: Annotated[dict[Annotated[str, Field(max_length=64)], float], Field(max_length=32)] = {}
+    metrics: Annotated[
+        dict[Annotated[str, Field(max_length=MAX_METRIC_NAME)], float], Field(max_length=MAX_METRICS)
+    ] = {}
     validation: Validation | None = None
 
 

@@ -27,7 +27,11 @@ def methods() -> None:
     for slot in [*slots, MODELS, DATASETS, PARTITIONS, SPEEDS]:
         rows = []
         for name, source in sorted(slot.pieces.items()):
-            settings = ",".join(f"{key}={str(p.default).lower()}" for key, p in parameters(source).items())
+            settings = ",".join(
+                f"{key}={str(p.default).lower()}"
+                for key, p in parameters(source).items()
+                if p.default is not None
+            )
             summary = (inspect.getdoc(source) or "").partition("\n")[0]
             rows.append([f"{name}:{settings}" if settings else name, summary])
         _section(slot.option, rows)

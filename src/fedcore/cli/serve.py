@@ -17,7 +17,7 @@ from fedcore.cli.options import (
 from fedcore.cli.wording import describe_result
 from fedcore.errors import Refused
 from fedcore.identity.names import DEFAULT_HOST, DEFAULT_PORT, Address, site_id
-from fedcore.job import EXTERNAL, Job, make_job
+from fedcore.job import EXTERNAL, SITE_CODE, Job, make_job
 from fedcore.pieces import names_a_file
 from fedcore.text import flag, plural
 
@@ -109,9 +109,7 @@ def _how_to_join(job: Job, bound: Address, in_files: Address, certs: Path) -> li
             f"with fedcore.join(model, {text}, examples=len(dataset)) as rounds: ..." for text in keywords
         ]
     else:
-        files = {
-            name: spec for name in ("model", "local", "partition") if names_a_file(spec := getattr(job, name))
-        }
+        files = {name: spec for name in SITE_CODE if names_a_file(spec := getattr(job, name))}
         words = [[word for k, v in (site | files).items() for word in (flag(k), str(v))] for site in sites]
         lines = [shlex.join([program(), "join", *some]) for some in words]
     more = [f"... up to id {job.clients}"] if bound.is_loopback and job.clients > len(sites) else []

@@ -64,17 +64,20 @@ def describe_trouble(event: Mapping[str, Any]) -> str | None:
         case "unscored":
             return f"The final scores lack the test rows of {sites(event['sites'])}, which did not answer."
         case "waiting":
-            states = {"training": "still training", "silent": "not answering", "offline": "offline"}
-            whom = [f"{sites(event[key])} ({state})" for key, state in states.items() if event[key]]
-            short = (
-                f"Too few sites remain: {plural(event['needed'], 'more update')} needed. "
-                if event["needed"] > 0
-                else ""
-            )
-            return f"{short}Waiting for {'; '.join(whom) or 'a site to join or recover'}."
+            return _describe_wait(event)
         case "warning":
             return str(event["text"])
     return None
+
+
+def _describe_wait(event: Mapping[str, Any]) -> str:
+    states = {"training": "still training", "silent": "not answering", "offline": "offline"}
+    whom = "; ".join(f"{sites(event[key])} ({state})" for key, state in states.items() if event[key])
+    waiting = f"Waiting for {whom or 'a site to join or recover'}."
+    if event["needed"] <= 0:
+        return waiting
+    advice = " To go on with fewer, restart the server with a lower --quorum." if event["lowerable"] else ""
+    return f"Too few sites remain: {plural(event['needed'], 'more update')} needed. {waiting}{advice}"
 
 
 def describe_result(summary: Mapping[str, Any]) -> str:

@@ -8,7 +8,7 @@ import torch
 
 from fedcore.data import DATASETS, Rows, Splits, site_splits
 from fedcore.errors import Refused
-from fedcore.job import EXTERNAL, Job
+from fedcore.job import EXTERNAL, SITE_CODE, Job
 from fedcore.layout import Tensors
 from fedcore.messages import Reply, Task
 from fedcore.models import Binding, build_model, inputs_for
@@ -72,7 +72,7 @@ def _as_the_site_allows(job: Job, choices: SiteChoices) -> Job:
             f"The job takes its data from {job.data}, and a site runs no file that its server names."
         )
     own = {option: value for option, value in vars(choices).items() if value is not None}
-    for option in ("model", "local", "partition"):
+    for option in SITE_CODE:
         if names_a_file(spec := getattr(job, option)) and option not in own:
             raise Refused(
                 f"The job uses {flag(option)} {spec}, and a site runs no file that its server names. "

@@ -12,7 +12,7 @@ from fedcore.errors import Refused
 from fedcore.files import write_atomically
 from fedcore.identity import certificates
 from fedcore.identity.certificates import PublicKey, key_pem, new_key, pem, read_certificates, read_key
-from fedcore.identity.credentials import AUTHORITY, SERVER, credential_files, site_stem
+from fedcore.identity.credentials import AUTHORITY, SERVER, awaits_signing, credential_files, site_stem
 from fedcore.identity.names import LOOPBACK_NAMES, Address
 from fedcore.identity.register import Register
 from fedcore.text import suggest
@@ -21,6 +21,7 @@ AUTHORITY_KEY = "ca.key"
 AUTHORITY_DAYS = 3650
 DAYS = 365
 PRIVATE = 0o600
+SUFFIXES = (".pem", ".crt", ".csr", ".key")
 
 
 @contextmanager
@@ -136,14 +137,20 @@ def provide_local(folder: Path, sites: Iterable[str] = (), hosts: Sequence[str] 
         return
     with _locked(folder):
         # Files from another authority must not be mixed with those of a new one.
-        if not (folder / AUTHORITY_KEY).exists() and any(folder.glob("*.[cp][re][tm]")):
+        if not (folder / AUTHORITY_KEY).exists() and any(
+            path.suffix in SUFFIXES for path in folder.iterdir()
+        ):
             return
         _create_authority(folder)
         absent, no_server = lacking()
         if no_server:
             _issue_server(folder, hosts or (), DAYS)
         register = Register.read(folder)
-        _issue_sites(folder, [site for site in absent if site not in register.barred], DAYS)
+        _issue_sites(
+            folder,
+            [site for site in absent if site not in register.barred and not awaits_signing(folder, site)],
+            DAYS,
+        )
 
 
 def _create_authority(folder: Path) -> None:

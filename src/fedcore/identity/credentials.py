@@ -36,6 +36,10 @@ def credential_files(folder: Path, stem: str) -> list[Path]:
     return found
 
 
+def awaits_signing(folder: Path, site: str) -> bool:
+    return (folder / f"{site_stem(site)}.key").exists() and not (folder / f"{site_stem(site)}.crt").exists()
+
+
 def server_credentials(folder: Path) -> Credentials:
     if not (files := credential_files(folder, SERVER)):
         raise Refused(
@@ -64,6 +68,10 @@ def _find_site_file(folder: Path, site: str | None) -> Path:
         site = site_id(stems.pop().removeprefix(site_stem("")))
     if files := credential_files(folder, site_stem(site)):
         return _newest(files)
+    if awaits_signing(folder, site):
+        raise Refused(
+            f"{folder} has site {site}'s key, but not yet the signed {site_stem(site)}.crt. Put it there."
+        )
     raise Refused(
         f"There is no certificate for site {site} in {folder}. Ask the server's operator to run "
         f"`fedcore certs issue --id '{site}'` and send you {site_stem(site)}.pem, then pass it with --certs."

@@ -13,13 +13,10 @@ from fedcore.client.memory import SiteMemory
 from fedcore.errors import FedcoreError, Refused
 from fedcore.job import EXTERNAL, Job
 from fedcore.launch.participation import leave, report_failure, site_folder, tasks
-from fedcore.messages import Reply, Task, Welcome
+from fedcore.messages import MAX_METRIC_NAME, MAX_METRICS, Reply, Task, Welcome
 from fedcore.models import Binding
 from fedcore.net.dialling import Route
 from fedcore.net.link import Link
-
-MAX_METRICS = 32
-MAX_METRIC_NAME = 64
 
 
 class TrainingTask:

@@ -25,16 +25,19 @@ def tasks(link: Link, prepare: Callable[[Welcome], tuple[Binding, int]]) -> Iter
 
     `prepare` gives the site's model and its number of rows, once the job is known.
     """
-    binding, worked = None, False
+    binding, prepared_for, worked = None, None, False
     while True:
         message, tensors = link.receive()
         if isinstance(message, Welcome):
-            if worked:
+            if prepared_for == (message.run, message.share):
+                continue  # a reconnection while we prepared
+            if worked and prepared_for and prepared_for[0] != message.run:
                 raise FedcoreError(
                     f"The server at {link.route.address} has started another run since this site joined. "
                     "Join again to take part in that one."
                 )
             binding, examples = prepare(message)
+            prepared_for = message.run, message.share
             ready = Ready(
                 entries=binding.layout.entries, frozen_digest=binding.frozen_digest(), examples=examples
             )

@@ -94,9 +94,10 @@ class Connection:
         finally:
             flushed = self._writer.done()
             self._writer.cancel()
-            with suppress(asyncio.CancelledError):
-                await self._writer
-            await self.stream.close(LINGER_SECONDS if gently and flushed else 0)
+            try:
+                await asyncio.wait([self._writer])
+            finally:
+                await self.stream.close(LINGER_SECONDS if gently and flushed else 0)
 
     async def _parse(self, parser: Parse[T]) -> T:
         while True:

@@ -29,6 +29,7 @@ class Distrust(FedcoreError):
 class TurnedAway(FedcoreError):
     def __init__(self, site: str, refusal: Refusal) -> None:
         super().__init__(f"The server refused site {site}: {printable(refusal.reason).rstrip('.')}.")
+        self.revoked = refusal.revoked
 
 
 @dataclass(frozen=True)

@@ -111,9 +111,10 @@ class Link:
             self._mail_came.notify()
 
     def _leave(self, goodbye: Goodbye) -> None:
-        if self._task and not self._goodbye:
+        if not self._goodbye:
             self._goodbye = goodbye
-            self._task.cancel()
+            if self._task:
+                self._task.cancel()
 
     def _set_prepared(self, prepared: Preparation) -> None:
         self._prepared, self._holding, self._answer = prepared, None, None
@@ -153,7 +154,7 @@ class Link:
 
     async def _stay_connected(self) -> None:
         delay, lost_at, said_at, said, admitted_before = FIRST_RETRY_SECONDS, time.monotonic(), 0.0, "", False
-        while True:
+        while not self._goodbye:
             credentials = None
             try:
                 credentials = self.route.credentials()
@@ -167,8 +168,8 @@ class Link:
                         delay = FIRST_RETRY_SECONDS
             except OSError as error:
                 problem = f"Site {self.route.site} cannot reach {self.route.address}: {describe(error)}."
-            except TurnedAway:
-                if not self._is_renewed(credentials):
+            except TurnedAway as refusal:
+                if not (refusal.revoked and self._is_renewed(credentials)):
                     raise
                 continue
             except (Distrust, Refused) as error:

@@ -37,7 +37,7 @@ class Peer:
         self._largest = 0
         self._tokens, self._tokens_at = float(BURST), monotonic()
         self._ready = False
-        self._working_at = 0.0
+        self._working_at = monotonic()
         self._announced_at = math.inf  # of the upload under way
         self._held_back: float | None = 0.0  # for how long; None while it still is
 

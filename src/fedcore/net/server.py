@@ -152,7 +152,7 @@ class SocketPort:
             self._arrive(Arrival(peer, Disconnected(peer.site, reason, for_good)))
             del self._peers[peer.site]
             if refuse:
-                peer.connection.send(Refusal(reason=clipped(reason)))
+                peer.connection.send(Refusal(reason=clipped(reason), revoked=for_good))
             peer.connection.stream.interrupt(ConnectionError(reason))
 
     async def _police(self) -> None:

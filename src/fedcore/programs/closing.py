@@ -40,10 +40,9 @@ async def deliver(run: Run) -> None:
 
 async def _ask_everyone(run: Run, kind: TaskKind, expect: Specs) -> AsyncIterator[Answer]:
     dispatcher, attendance = run.dispatcher, run.attendance
-    asked: set[str] = set()
+    answered: set[str] = set()
 
     def ask(site_id: str) -> None:
-        asked.add(site_id)
         # A site that was silent before gets one short chance: if it is only slow, it drops its training.
         silent = site_id in dispatcher.assignments and site_id not in dispatcher.awaited
         hurried = silent or kind == "finish"
@@ -59,13 +58,18 @@ async def _ask_everyone(run: Run, kind: TaskKind, expect: Specs) -> AsyncIterato
             )
         )
 
-    for site_id in [*attendance.online, *attendance.excused]:
+    present = [*attendance.online, *attendance.excused]
+    for site_id in dispatcher.assignments.keys() - set(present):
+        dispatcher.withdraw(site_id)
+    for site_id in present:
         ask(site_id)
-    dispatcher.awaited &= asked
     while dispatcher.awaited:
         joins = attendance.joins
         answer = await dispatcher.next_answer()
-        if answer and (answer.assignment is None or answer.assignment.task.kind == kind):
+        if answer and answer.assignment:
+            answered.add(answer.site.id)
+        if answer:
             yield answer
-        for site_id in attendance.online.keys() - asked if attendance.joins > joins else ():
-            ask(site_id)
+        if attendance.joins > joins:
+            for site_id in sorted(attendance.online.keys() - answered - dispatcher.assignments.keys()):
+                ask(site_id)

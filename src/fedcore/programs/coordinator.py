@@ -15,7 +15,7 @@ from fedcore.programs.scoreboard import Scoreboard
 from fedcore.programs.watch import Watch
 from fedcore.randomness import generator
 from fedcore.selection import Site
-from fedcore.text import natural_order, plural
+from fedcore.text import listing, natural_order, plural
 
 
 @dataclass
@@ -72,7 +72,7 @@ class Coordinator:
             usable = len(window.accepted) >= self._pace.minimum
             if quorate and (not self._dispatcher.awaited or (window.expired and usable)):
                 return
-            self._watch.check(needed=window.quorum - len(window.answered))
+            self._watch.check(window.quorum, len(window.answered))
             until = min(self._watch.next_notice, math.inf if window.expired else window.closes_at)
             if answer := await self._dispatcher.next_answer(until):
                 await self._take(answer, window)
@@ -148,7 +148,9 @@ class Coordinator:
             self._plan.aggregator.reset()
             self._void_windows += 1
             if self._void_windows >= HOPELESS_AFTER:
-                raise Hopeless(f"{HOPELESS_AFTER} times in a row, {error}.") from None
+                culprits = self._intake.culprits()
+                advice = f" Mend the updates of site {listing(culprits)}, or add sites." if culprits else ""
+                raise Hopeless(f"{HOPELESS_AFTER} times in a row, {error}.{advice}") from None
         else:
             self._void_windows = 0
             self._record(accepted, shares)

@@ -18,6 +18,7 @@ from fedcore.wire.frames import Specs
 
 SLACK = 4  # a site may take this many times its expected time without any sign of progress
 PROGRESS_SLACK = 100  # and this many times that while it shows progress
+MOST_RESTARTS = 3
 
 
 @dataclass
@@ -27,8 +28,9 @@ class Assignment:
     weights: Tensors  # what the site starts from
     expect: Specs
     patience: float  # the least time to wait with no sign of progress
-    adaptive: bool = True  # whether a site that usually takes longer gets longer
+    adaptive: bool = True  # whether a site that usually takes longer may also be silent for longer
     since: float = 0.0
+    restarts: int = 0  # times that the site came back without it
     expired: bool = False  # an answer can no longer be used
 
 
@@ -60,7 +62,7 @@ class Dispatcher:
     def assign(self, assignment: Assignment) -> None:
         """Replaces the site's task, if it has one. An excused site gets it on its return."""
         site_id = assignment.site.id
-        self._withdraw(site_id)
+        self.withdraw(site_id)
         self.assignments[site_id] = assignment
         self.awaited.add(site_id)
         self.free.pop(site_id, None)
@@ -106,11 +108,11 @@ class Dispatcher:
                 self._attendance.dropped(site_id, reason, for_good=for_good)
                 self._review_by(self._attendance.excused.get(site_id, math.inf))
                 if for_good or site_id not in self._roster.sites:
-                    self._withdraw(site_id)
+                    self.withdraw(site_id)
             case Received(site_id, Ready() as ready):
                 self._ready(site_id, ready)
             case Received(site_id, Goodbye(error=error)):
-                held = self._withdraw(site_id)
+                held = self.withdraw(site_id)
                 self._attendance.said_goodbye(
                     site_id, error, finished=bool(held and held.task.kind == "finish")
                 )
@@ -134,8 +136,11 @@ class Dispatcher:
         elif admitted and assignment and site_id in self.awaited:
             assignment.since = self._port.now()
             self._deliver(assignment)
+            assignment.restarts += 1
+            if assignment.restarts > MOST_RESTARTS:
+                self._give_up(assignment, f"it has lost its task {assignment.restarts} times")
         else:
-            self._withdraw(site_id)
+            self.withdraw(site_id)
 
     def _deliver(self, assignment: Assignment) -> None:
         site_id, digest = assignment.site.id, self._origin.frozen_digest
@@ -145,7 +150,8 @@ class Dispatcher:
         self._port.expect(site_id, assignment.task.id, assignment.expect)
         self._port.send(site_id, assignment.task, assignment.weights)
 
-    def _withdraw(self, site_id: str) -> Assignment | None:
+    def withdraw(self, site_id: str) -> Assignment | None:
+        """Take back the site's task. An answer to it will be ignored."""
         self.awaited.discard(site_id)
         if assignment := self.assignments.pop(site_id, None):
             self._withdrawn[site_id] = assignment.task.id
@@ -196,9 +202,10 @@ class Dispatcher:
                 self._review_by(now + assignment.patience / 4)
 
     def _due(self, assignment: Assignment, expected_seconds: float) -> float:
-        allowed = max(assignment.patience, SLACK * expected_seconds if assignment.adaptive else 0)
+        allowed = max(assignment.patience, SLACK * expected_seconds)
+        silence = allowed if assignment.adaptive else assignment.patience
         quiet_since = max(assignment.since, self._port.active_at(assignment.site.id))
-        return min(quiet_since + allowed, assignment.since + PROGRESS_SLACK * allowed)
+        return min(quiet_since + silence, assignment.since + PROGRESS_SLACK * allowed)
 
     def _give_up(self, assignment: Assignment, reason: str) -> None:
         self.awaited.discard(assignment.site.id)

@@ -46,6 +46,9 @@ class Intake:
         del self._strikes[answer.site.id]
         return accepted
 
+    def culprits(self) -> list[str]:
+        return list(self._strikes)
+
     def rest_seconds(self, site: Site) -> float:
         """How long to leave a rejected site alone. One that fails at once would otherwise spin."""
         return 0.05 * 2.0 ** min(self._strikes[site.id], 10)

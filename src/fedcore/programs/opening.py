@@ -57,6 +57,8 @@ async def _settle_model(run: Run) -> bool:
             return True
         if answer and not answer.assignment:
             run.reject(answer.site, answer.fault or "")
+    run.dispatcher.withdraw(site.id)
+    run.dispatcher.refresh(site.id)
     if site.id in run.attendance.online:  # it hangs: ask the others first
         run.attendance.online[site.id] = run.attendance.online.pop(site.id)
     return False

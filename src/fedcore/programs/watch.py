@@ -15,7 +15,7 @@ class Watch:
         self.next_notice = self._run.port.now() + self._interval
         self._said_stuck = False
 
-    def check(self, needed: int) -> None:
+    def check(self, quorum: int, answered: int) -> None:
         run, now = self._run, self._run.port.now()
         stuck = not run.dispatcher.awaited
         if now < self.next_notice and (self._said_stuck or not stuck):
@@ -27,7 +27,8 @@ class Watch:
         busy = dispatcher.assignments.keys() & online.keys()
         run.log(
             "waiting",
-            needed=needed if stuck else 0,
+            needed=quorum - answered if stuck else 0,
+            lowerable=quorum > run.plan.aggregator.minimum,
             training=sorted(busy & dispatcher.awaited),
             silent=sorted(busy - dispatcher.awaited),
             offline=sorted(site.id for site in run.roster.sites.values() if site.id not in online),

@@ -40,7 +40,7 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint, keep_old_as: Path | Non
 
 
 def read_checkpoint(path: Path) -> Checkpoint | None:
-    """None if the file is missing or damaged."""
+    """None if the file is missing, unreadable or damaged."""
     try:
         with safe_open(path, "pt", backend="pread") as file:
             metadata = file.metadata() or {}
@@ -49,5 +49,5 @@ def read_checkpoint(path: Path) -> Checkpoint | None:
             tensors = {name: file.get_tensor(name) for name in list(file.keys())}
         checkpoint = Checkpoint(metadata["state"], tensors, int(metadata["events_bytes"]))
         return checkpoint if checkpoint.checksum() == metadata["checksum"] else None
-    except (FileNotFoundError, SafetensorError, KeyError, ValueError):
+    except (OSError, SafetensorError, KeyError, ValueError):
         return None
