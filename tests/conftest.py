@@ -1,8 +1,22 @@
+import fcntl
+
 import pytest
 import torch
 from federation import Federation
 
 torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def turn(request, tmp_path_factory):
+    """Tests run side by side, but one marked `alone` would upset the others' timers, so they wait."""
+    shared = tmp_path_factory.getbasetemp()
+    shared = shared.parent if hasattr(request.config, "workerinput") else shared
+    with (shared / "door").open("w") as door, (shared / "room").open("w") as room:
+        fcntl.flock(door, fcntl.LOCK_EX)
+        fcntl.flock(room, fcntl.LOCK_EX if request.node.get_closest_marker("alone") else fcntl.LOCK_SH)
+        fcntl.flock(door, fcntl.LOCK_UN)
+        yield
 
 
 @pytest.fixture

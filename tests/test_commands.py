@@ -101,6 +101,7 @@ def test_bare_serve_and_two_joins_in_any_order(fed):
         ("--aggregator=krum:2", "as key=value"),
         ("--aggregator=none.py:rule", "no file none.py"),
         ("--aggregator=own.py:rul", "Did you mean 'rule'"),
+        ("--aggregator=own.py:weighted", "needs a value for 'weights'"),
         ("--aggregator=own.py", "own.py:NAME"),
         ("--aggregator=broken.py:rule", "SyntaxError"),
         ("--model=own.py:narrow", r"must map \[batch, 64\] inputs to \[batch, 10\]"),
@@ -121,7 +122,8 @@ def test_bare_serve_and_two_joins_in_any_order(fed):
 )
 def test_a_job_that_cannot_work_is_refused_with_the_cause(fed, options, message):
     (fed.folder / "own.py").write_text(
-        "import torch\ndef rule(x): pass\ndef narrow(): return torch.nn.Linear(3, 3)"
+        "import torch\ndef rule(x): pass\ndef weighted(x, weights): pass\n"
+        "def narrow(): return torch.nn.Linear(3, 3)"
     )
     (fed.folder / "broken.py").write_text("def rule(")
     assert re.search(message, fed.command("bench", *options.split()).ends(2).log)
@@ -148,13 +150,14 @@ def test_the_command_that_a_refusal_offers_works(fed, options):
 
 def test_a_job_file_as_people_save_it(tmp_path):
     path = tmp_path / "job.toml"
-    path.write_bytes(b'\xef\xbb\xbf# ours\r\n\r\nPer-Round = "3"\r\nclients = 4\r\nlr = 1\r\n')
+    path.write_bytes(b'\xef\xbb\xbf# ours\r\n\r\nPer-Round = "3"\r\nclients = 4\r\nlr = 1\r\nmode = "SYNC "')
     assert make_job(read_job_file(path)) == make_job({"clients": 4, "per_round": 3, "lr": 1.0})
     for text, message in [
         ("round = 3", "Did you mean 'rounds'"),
         ("mode = async", "not valid TOML"),
         ("rounds = true", "not true or false"),
         ("format = 2", "Upgrade"),
+        ("", "sets nothing"),
         ("per_round = 1\nper-round = 2", "two spellings"),
     ]:
         path.write_text(text)

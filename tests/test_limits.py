@@ -152,6 +152,7 @@ def test_server_memory_is_flat_over_rounds(fed):
     assert (fed.model["w"] == 101).all()
 
 
+@pytest.mark.alone
 def test_server_memory_is_flat_over_sites(fed):
     peaks = []
     for sites in (10, 100):
@@ -204,6 +205,7 @@ def big_site(address, size, frozen):
 @pytest.mark.parametrize(
     ("size", "frozen"), [(150_000_000, False), pytest.param(1_100_000_000, True, marks=pytest.mark.slow)]
 )
+@pytest.mark.alone
 def test_a_huge_tensor_travels_while_heartbeats_go_on(fed, size, frozen):
     server = fed.serve_external(1, 1, "--idle-timeout=3")
     assert fed.fork(big_site, fed.address, size, frozen).ends(seconds=170).output == "1.0 1.0\n"

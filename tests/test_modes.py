@@ -150,9 +150,7 @@ def test_a_fast_site_cannot_fill_a_robust_rules_buffer(fed):
 
 @pytest.mark.parametrize("mode", ["sync", "semi-async"])
 def test_a_users_rule_from_a_file(fed, mode):
-    (fed.folder / "rules.py").write_text(
-        "def largest(updates, scale=1):\n    return scale * updates.amax(0)\n"
-    )
+    (fed.folder / "rules.py").write_text("def largest(updates, scale):\n    return scale * updates.amax(0)\n")
     fed.serve_external(3, 2, "--mode", mode, "--aggregator=rules.py:largest:scale=0.5")
     fed.sites([adding(1), adding(8), adding(2)])
     assert fed.model["w"].tolist() == [8, 8, 8]

@@ -84,7 +84,7 @@ class Job(BaseModel):
 
 def make_job(settings: Mapping[str, Any]) -> Job:
     """Check the settings, and complete them from the method's preset and the defaults."""
-    given = {key: value for key, value in settings.items() if value is not None}
+    given = {key: _tidied(key, value) for key, value in settings.items() if value is not None}
     for key, value in given.items():
         if key not in Job.model_fields:
             raise Refused(f"There is no option '{key}'. {suggest(key, Job.model_fields)}")
@@ -101,6 +101,14 @@ def make_job(settings: Mapping[str, Any]) -> Job:
         "lr": 0.003 if job.optimizer == "adam" else 0.1 if names_a_file(job.model) else 0.25,
     }
     return _validate(dependent | given)
+
+
+def _tidied(key: str, value: Any) -> Any:
+    """Names may be typed in any letter case. Paths and parameters are left as they are."""
+    if not isinstance(value, str) or key == "init" or names_a_file(value):
+        return value
+    name, colon, parameters = value.strip().partition(":")
+    return name.lower() + colon + parameters
 
 
 def _validate(settings: Mapping[str, Any]) -> Job:
@@ -125,7 +133,9 @@ def read_job_file(path: Path) -> dict[str, Any]:
         raise Refused(f"The job file {path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise Refused(f"The job file {path} is not valid TOML: {error}.") from None
-    if table.pop("format", FORMAT) != FORMAT:
+    if not table:
+        raise Refused(f"The job file {path} sets nothing. Add settings, or leave the file out.")
+    if str(table.pop("format", FORMAT)) != str(FORMAT):
         raise Refused(f"The job file {path} is not in format {FORMAT}. Upgrade fedcore to read it.")
     settings = {key.lower().replace("-", "_"): value for key, value in table.items()}
     if len(settings) < len(table):

@@ -1,7 +1,6 @@
 """Slots, and the pieces that fill them.
 
 A piece is named as `NAME:key=value,key=value`, or as `FILE.py:name:key=value` for a user's own.
-Its parameters are the keyword-only parameters of a class or function.
 """
 
 import importlib.util
@@ -46,12 +45,16 @@ def names_a_file(spec: str) -> bool:
     return _FILE_SPEC.fullmatch(spec) is not None
 
 
-def parameters(source: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """The parameters that a spec may set: those that are keyword-only or have a default."""
+def parameters(source: Callable[..., Any], inputs: int) -> dict[str, inspect.Parameter]:
+    """The parameters that a spec may set: all but the leading `inputs` that the caller supplies."""
+    named = inspect.signature(source, eval_str=True).parameters.values()
     return {
-        name: parameter
-        for name, parameter in inspect.signature(source, eval_str=True).parameters.items()
-        if parameter.kind is parameter.KEYWORD_ONLY or parameter.default is not parameter.empty
+        p.name: p
+        for index, p in enumerate(named)
+        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        and (
+            index >= inputs or p.kind is p.KEYWORD_ONLY or inspect.isclass(source) or p.default is not p.empty
+        )
     }
 
 
@@ -76,14 +79,20 @@ class Blame:
 class Slot(Generic[T]):
     """The pieces that one job option can name.
 
-    A class is instantiated with its parameters. A function has them bound, and then goes through
-    `lift`, if the slot has one.
+    A class is instantiated with its parameters. A function, whose first `inputs` parameters are
+    the caller's to supply, has the rest bound, and then goes through `lift`, if the slot has one.
     """
 
     def __init__(
-        self, option: str, *, base: type | None = None, lift: Callable[[partial[Any]], T] | None = None
+        self,
+        option: str,
+        *,
+        inputs: int = 0,
+        base: type | None = None,
+        lift: Callable[[partial[Any]], T] | None = None,
     ) -> None:
         self.option = option
+        self.inputs = inputs
         self.pieces: dict[str, Callable[..., Any]] = {}
         self._base = base
         self._lift = lift
@@ -102,7 +111,7 @@ class Slot(Generic[T]):
     def _build(self, spec: str) -> T:
         try:
             source, settings = self._find(spec)
-            values = _parse_settings(source, settings)
+            values = _parse_settings(parameters(source, self.inputs), settings)
             if inspect.isclass(source) and self._base:
                 piece: Any = source(**values)
             else:
@@ -123,8 +132,7 @@ class Slot(Generic[T]):
         return self.pieces[name], settings
 
 
-def _parse_settings(source: Callable[..., Any], settings: str) -> dict[str, Any]:
-    known = parameters(source)
+def _parse_settings(known: dict[str, inspect.Parameter], settings: str) -> dict[str, Any]:
     values = {}
     for setting in filter(str.strip, settings.split(",")):
         key, equals, value = (part.strip() for part in setting.partition("="))

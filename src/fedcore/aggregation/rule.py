@@ -20,7 +20,7 @@ def needs(minimum: Callable[..., int]) -> Callable[[Rule], Rule]:
     """Declare how many updates a rule needs, as a function of its parameters."""
 
     def declare(rule: Rule) -> Rule:
-        defaults = {name: parameter.default for name, parameter in parameters(rule).items()}
+        defaults = {name: parameter.default for name, parameter in parameters(rule, inputs=1).items()}
 
         def fewest(**settings: Any) -> int:
             return minimum(**defaults | settings)
@@ -99,4 +99,4 @@ def _lower_median(rows: Tensor) -> Tensor:
     return rows.median(dim=0).values
 
 
-AGGREGATORS: Slot[Aggregator] = Slot("aggregator", base=Aggregator, lift=MatrixRule)
+AGGREGATORS: Slot[Aggregator] = Slot("aggregator", inputs=1, base=Aggregator, lift=MatrixRule)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from fedcore.pieces import NonNegative, Slot
 
-STALENESS: Slot[Callable[[int], float]] = Slot("staleness")
+STALENESS: Slot[Callable[[int], float]] = Slot("staleness", inputs=1)
 
 
 @STALENESS.register("constant")

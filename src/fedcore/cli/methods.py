@@ -29,7 +29,7 @@ def methods() -> None:
         for name, source in sorted(slot.pieces.items()):
             settings = ",".join(
                 f"{key}={str(p.default).lower()}"
-                for key, p in parameters(source).items()
+                for key, p in parameters(source, slot.inputs).items()
                 if p.default is not None
             )
             summary = (inspect.getdoc(source) or "").partition("\n")[0]

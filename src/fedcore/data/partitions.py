@@ -7,7 +7,7 @@ import numpy as np
 from fedcore.data.datasets import Indices
 from fedcore.pieces import Positive, Slot
 
-PARTITIONS: Slot[Callable[[Indices, int, np.random.Generator], list[Indices]]] = Slot("partition")
+PARTITIONS: Slot[Callable[[Indices, int, np.random.Generator], list[Indices]]] = Slot("partition", inputs=3)
 
 FEWEST_ROWS = 10  # the least that gives a site one validation row and one test row
 

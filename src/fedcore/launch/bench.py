@@ -4,7 +4,6 @@ import asyncio
 import logging
 import multiprocessing
 import os
-import signal
 import threading
 from collections.abc import Mapping
 from multiprocessing.process import BaseProcess
@@ -83,7 +82,6 @@ def _host_sites(
     certs: Path,
     errors: "SimpleQueue[str]",
 ) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the server, which then ends us
     logging.disable()  # the server reports what happens to the sites
     share_cores(job.clients)  # not by processes: the number of threads shows in a model's last bits
     allow_open_files(2 * len(speeds) + 256)

@@ -1,6 +1,7 @@
 """Starting many processes that need torch, while importing it only once."""
 
 import multiprocessing
+import signal
 import sys
 
 if sys.platform == "win32":
@@ -12,7 +13,10 @@ else:
 def warm_up() -> None:
     """Let the process that will fork the sites do its imports while the caller does its own."""
     if sys.platform != "win32":
-        from multiprocessing import forkserver
+        from multiprocessing import forkserver, resource_tracker
 
         CONTEXT.set_forkserver_preload(["fedcore.launch.bench", "sklearn.datasets"])
+        resource_tracker.ensure_running()  # first, since starting it unblocks signals
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})  # inherited: Ctrl-C is ours to handle
         forkserver.ensure_running()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})

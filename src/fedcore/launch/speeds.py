@@ -10,7 +10,7 @@ from fedcore.randomness import generator
 
 DEFAULT_SPEEDS = "lognormal:sigma=1"
 
-SPEEDS: Slot[Callable[[np.random.Generator], float]] = Slot("speeds")
+SPEEDS: Slot[Callable[[np.random.Generator], float]] = Slot("speeds", inputs=1)
 
 
 @SPEEDS.register("lognormal")

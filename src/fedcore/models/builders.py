@@ -12,7 +12,7 @@ from fedcore.pieces import Blame, Slot
 from fedcore.randomness import derive_seed
 from fedcore.text import summarise
 
-MODELS: Slot[Callable[..., nn.Module]] = Slot("model")
+MODELS: Slot[Callable[..., nn.Module]] = Slot("model", inputs=2)
 
 
 @MODELS.register("linear")
