@@ -29,7 +29,7 @@ class Workload(NamedTuple):
 
 WORKLOADS = {
     "large": Workload(resnet18_shapes(), clients=10, processes=10, rounds=10),
-    # Three rounds only: by the fourth, Flower needs more than 24 GiB.
+    # Few rounds and processes, so that Flower and its clients fit in 24 GiB.
     "large-30": Workload(resnet18_shapes(), clients=30, processes=10, rounds=3),
     "many": Workload([(100_000,)], clients=100, processes=2, rounds=40),
     # Shapes that nothing was tuned on.
