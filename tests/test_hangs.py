@@ -61,15 +61,19 @@ def test_with_default_settings_a_stuck_site_costs_one_wait(fed, fault):
         assert stuck.ends().output == "6.0\n"
 
 
-def test_a_slow_site_that_is_visibly_training_is_waited_for(fed):
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_slow_site_that_is_visibly_training_is_waited_for(fed, fused):
+    slow = Vector()
+    slow.w.grad = -torch.ones(3)
+    optimizer = torch.optim.SGD(slow.parameters(), lr=0.25, fused=fused)
+
     def crawl(model, task):
         for _ in range(40):
             time.sleep(0.1)
-            with torch.no_grad():
-                model.w += 0.25
+            optimizer.step()
 
     server = fed.serve_external(2, 1, "--patience=2")
-    fed.sites([adding(0), crawl])
+    fed.sites([adding(0), crawl], [Vector(), slow])
     assert fed.model["w"].tolist() == [5, 5, 5]
     assert "No longer waiting" not in server.log
 

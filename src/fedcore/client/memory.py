@@ -4,7 +4,6 @@ State is filed under the task that produced it. The server says which task last 
 a rejected, late or rolled-back task is never built on.
 """
 
-import pickle
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +31,7 @@ class SiteMemory:
         path = self._path(task.lineage[0])
         try:
             saved = torch.load(path, weights_only=True)
-        except (OSError, RuntimeError, pickle.UnpicklingError, EOFError):
+        except Exception:  # torch has no one error for a damaged file
             raise FedcoreError(f"{path} is damaged. Delete it to go on with an empty task.state.") from None
         if saved["format"] != FORMAT:
             raise FedcoreError(f"{path} was written by a newer fedcore. Upgrade to go on.")

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fedcore.errors import FedcoreError, Refused
 from fedcore.layout import Layout, Tensors, allocate_all, is_finite
 from fedcore.messages import Entry, Role
+from fedcore.models.activity import activity
 from fedcore.wire.frames import MAX_LIST_LENGTH
 
 
@@ -83,8 +84,7 @@ class Binding:
         return self.layout.frozen_digest(self._state)
 
     def changes(self) -> int:
-        """A number that rises whenever an optimiser steps. It tells slow training from a hang."""
-        return sum(tensor._version for tensor in self._state.values() if not tensor.is_inference())
+        return activity(self._state.values())
 
     def _read_state(self) -> dict[str, Tensor]:
         state = self._model.state_dict(keep_vars=True)
