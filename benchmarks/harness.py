@@ -61,12 +61,7 @@ class Stage:
         return self.log.read_text()[-3000:]
 
     def events(self, kind):
-        if not (self.folder / "run/events.jsonl").exists():
-            return []
-        lines = (self.folder / "run/events.jsonl").read_text().splitlines(keepends=True)
-        return [
-            event for line in lines if line.endswith("\n") and (event := json.loads(line))["event"] == kind
-        ]
+        return read_events(self.folder / "run", kind)
 
     def summary(self):
         return json.loads((self.folder / "run/summary.json").read_text())
@@ -88,6 +83,14 @@ def staged():
                 if process.returncode is None:
                     process.kill()
                     process.wait()
+
+
+def read_events(run, kind):
+    """The events of one kind so far. The run may still be writing."""
+    if not (run / "events.jsonl").exists():
+        return []
+    lines = (run / "events.jsonl").read_text().splitlines(keepends=True)
+    return [event for line in lines if line.endswith("\n") and (event := json.loads(line))["event"] == kind]
 
 
 def free_port():

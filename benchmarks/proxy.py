@@ -1,4 +1,4 @@
-"""A loopback TCP proxy that cuts, stalls, delays and throttles its connections."""
+"""A loopback TCP proxy that cuts, stalls and delays its connections."""
 
 import socket
 import threading
@@ -15,7 +15,6 @@ class Proxy:
         self._stalled_until = self._delayed_until = 0.0
         self.bytes_up = 0
         self.cut_after_bytes_up = None
-        self.bytes_per_second = None
         threading.Thread(target=self._accept, daemon=True).start()
 
     def cut(self):
@@ -57,8 +56,6 @@ class Proxy:
                     time.sleep(0.02)
                 if time.monotonic() < self._delayed_until:
                     time.sleep(0.1)
-                if self.bytes_per_second:
-                    time.sleep(len(data) / self.bytes_per_second)
                 self.bytes_up += len(data) * upwards
                 if self.cut_after_bytes_up is not None and self.bytes_up > self.cut_after_bytes_up:
                     self.cut_after_bytes_up = None

@@ -28,6 +28,14 @@ def median_round(ends):
     return statistics.median(b - a for a, b in itertools.pairwise(ends[WARM_UP_ROUNDS - 1 :]))
 
 
+def checked_round(output, workload):
+    """The median round of a peer that has printed its result into `output`."""
+    output.seek(0)
+    result = json.load(output)
+    check_moved(result["extremes"], workload.rounds * STEP)
+    return median_round(result["ends"])
+
+
 def run_fedcore(name):
     workload = WORKLOADS[name]
     with staged() as stage:
@@ -58,10 +66,7 @@ def run_flower(name):
         for process in range(workload.processes):
             stage.start(*peer, process, stage.port, "certs", **QUIET)
         peak = stage.finish(server)
-        output.seek(0)
-        result = json.load(output)
-        check_moved(result["extremes"], workload.rounds * STEP)
-        return median_round(result["ends"]), peak
+        return checked_round(output, workload), peak
 
 
 def run_bare(name):
@@ -69,10 +74,7 @@ def run_bare(name):
     with staged() as stage, (stage.folder / "result").open("w+") as output:
         stage.certify([1])
         stage.finish(stage.start(sys.executable, HERE / "bare_tls.py", name, "certs", stdout=output))
-        output.seek(0)
-        result = json.load(output)
-        check_moved(result["extremes"], workload.rounds * STEP)
-        return median_round(result["ends"])
+        return checked_round(output, workload)
 
 
 def isolate():

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 
 import forked
 import torch
+from harness import read_events
 from raw import RawSite
 from safetensors.torch import load_file
 
@@ -165,8 +166,8 @@ class Federation:
         return thing
 
     def events(self, kind):
-        lines = (self.run / "events.jsonl").read_text().splitlines(keepends=True)
-        return [e for line in lines if line.endswith("\n") and (e := json.loads(line))["event"] == kind]
+        assert (self.run / "events.jsonl").exists()
+        return read_events(self.run, kind)
 
     def reaches_round(self, number):
         until(lambda: len(self.events("round")) >= number, lambda: f"round {number}:\n{self.server.log}")

@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 from federation import WAIT, adding
+from harness import free_port
 from raw import RawSite, client_context
 
 import fedcore
@@ -54,8 +55,7 @@ def test_keys_are_private_and_ignored_by_git(fed):
 
 
 def test_first_use_from_many_processes_at_once_makes_one_authority(fed):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        fed.port = probe.getsockname()[1]
+    fed.port = free_port()
     sites = [fed.join(site) for site in range(1, 5)]
     for process in (fed.serve("--clients=4", "--rounds=1"), *sites):
         process.ends()

@@ -98,9 +98,15 @@ def make_job(settings: Mapping[str, Any]) -> Job:
     dependent = {
         "per_round": job.clients,
         "server_step": "mix" if job.mode == "async" else "sgd",
-        "lr": 0.003 if job.optimizer == "adam" else 0.1 if names_a_file(job.model) else 0.25,
+        "lr": _default_lr(job),
     }
     return _validate(dependent | given)
+
+
+def _default_lr(job: Job) -> float:
+    if job.optimizer == "adam":
+        return 0.003
+    return 0.1 if names_a_file(job.model) else 0.25  # the higher rate was tuned on the built-in mlp
 
 
 def _tidied(key: str, value: Any) -> Any:

@@ -123,10 +123,8 @@ class Layout:
         names, empty = self._segments[role], self._wide_and_empty[role]
         if not names:
             return empty
-        parts = [segments[name] for name in names]
-        if len(parts) == 1 and parts[0].dtype == empty.dtype:
-            return parts[0]
-        return torch.cat([part.to(empty.dtype) for part in parts]) if parts[1:] else parts[0].to(empty.dtype)
+        parts = [segments[name].to(empty.dtype) for name in names]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def narrow(self, weights: Weights) -> dict[str, Tensor]:
         """The inverse of `widen`: segments in the model's own dtypes."""
