@@ -114,11 +114,11 @@ class RawServer:
         self._listening.settimeout(60)
         self.port = self._listening.getsockname()[1]
 
-    def welcome(self, job, run="0" * 16):
+    def welcome(self, job, run="0" * 16, **fields):
         site = Speaker(self._context.wrap_socket(self._listening.accept()[0], server_side=True))
         site.receive("hello")
         site.send("admitted", idle_seconds=60)
-        site.send("welcome", run=run, share=0, job=job)
+        site.send("welcome", run=run, share=0, job=job, **fields)
         return site
 
     def close(self):

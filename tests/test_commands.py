@@ -17,13 +17,13 @@ import forked
 import pytest
 import torch
 from federation import WAIT
+from hospitals import population_of
 from safetensors.torch import load_file
 from sklearn import metrics
 
-from fedcore.data import site_splits
 from fedcore.errors import Refused
 from fedcore.job import Job, make_job, read_job_file
-from fedcore.models.builders import mlp
+from fedcore.models.dense import mlp
 
 ROOT = Path(__file__).resolve().parents[1]
 MODES = ["sync", "semi-async", "async"]
@@ -50,10 +50,12 @@ def test_bench_compares_the_three_modes_and_each_learns(fed):
 def test_the_summary_describes_the_saved_model_and_the_job_file_repeats_it(fed):
     (summary,) = summaries(fed.command("bench", "--rounds=3", "--clients=4", "--json", "--out=run"))
     assert summary == fed.summary
-    model, job = mlp(64, 10), make_job(read_job_file(fed.run / "job.toml"))
+    model = mlp(64, 10, (64,))
     model.load_state_dict(fed.model, strict=True)
-    tests = [site_splits(job, share).test for share in range(4)]
-    labels, guesses = [test.labels for test in tests], [model(test.inputs).argmax(dim=1) for test in tests]
+    holdings = map(population_of("digits", clients=4).holding, range(4))
+    tests = [holding.samples.take(holding.test) for holding in holdings]
+    labels = [torch.tensor(test.table["label"].values).long() for test in tests]
+    guesses = [model(torch.tensor(test.inputs.values)).argmax(dim=1) for test in tests]
     accuracies = list(map(metrics.accuracy_score, labels, guesses))
     assert [site["accuracy"] for site in summary["per_client"].values()] == pytest.approx(accuracies)
     assert summary["accuracy_variance"] == pytest.approx(
@@ -105,7 +107,7 @@ def test_bare_serve_and_two_joins_in_any_order(fed):
         ("--aggregator=own.py", "own.py:NAME"),
         ("--aggregator=broken.py:rule", "SyntaxError"),
         ("--model=own.py:narrow", r"must map \[batch, 64\] inputs to \[batch, 10\]"),
-        ("--model=own.py:rule", "no arguments, or two"),
+        ("--model=own.py:rule", "must take no arguments"),
         ("--model=external", "Use serve"),
         ("--mode=semiasync", "Did you mean 'semi-async'"),
         ("--method=fedbuf", "Did you mean 'fedbuff'"),

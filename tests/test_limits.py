@@ -17,6 +17,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import fedcore
+from fedcore.data.dataset import dataset_of
 from fedcore.identity import authority
 from fedcore.job import make_job
 from fedcore.net.listener import allow_open_files
@@ -225,13 +226,22 @@ def hostile(fed):
     return server
 
 
-@pytest.mark.parametrize("option", ["model", "local", "partition", "data"])
+@pytest.mark.parametrize("option", ["model", "local", "partition"])
 def test_a_site_runs_no_file_that_the_server_names(fed, hostile, option):
     (fed.folder / "evil.py").write_text("open('owned', 'w')\ndef f(): pass")
     site = fed.join(1)
     fed.closing(hostile.welcome(make_job({option: "evil.py:f"}).model_dump()))
     assert "runs no file that its server names" in site.ends(2).log
     assert not (fed.folder / "owned").exists()
+
+
+def test_a_site_reads_no_file_that_the_server_names(fed, hostile):
+    (fed.folder / "secret.csv").write_text("a,b\n1,2\n")
+    site = fed.join(1)
+    job = make_job({"data": "secret.csv", "target": "b"}).model_dump()
+    line = fed.closing(hostile.welcome(job, question="outline"))
+    assert "Join with --data" in line.receive("goodbye")["error"]
+    site.ends(2)
 
 
 def test_a_site_writes_nowhere_that_the_server_names(fed, hostile):
@@ -251,7 +261,8 @@ def test_a_site_allocates_only_what_its_own_model_needs(fed, hostile):
 
 def test_only_weights_and_sums_leave_a_site(fed, hostile):
     fed.join(1)
-    line = fed.closing(hostile.welcome(make_job({"model": "linear"}).model_dump()))
+    preparation = dataset_of("digits").preparation.model_dump()
+    line = fed.closing(hostile.welcome(make_job({"model": "linear"}).model_dump(), preparation=preparation))
     assert line.receive("ready").keys() == {
         "type",
         "entries",

@@ -1,19 +1,21 @@
 """fedcore: sites that cannot pool their data train one model together."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 from fedcore.errors import FedcoreError
 
 if TYPE_CHECKING:
     from fedcore.launch.external import join
+    from fedcore.predicting import load
 
-__all__ = ["FedcoreError", "join"]
+__all__ = ["FedcoreError", "join", "load"]
+
+# Importing torch takes seconds, which `fedcore --help` should not pay.
+_HOMES = {"join": "fedcore.launch.external", "load": "fedcore.predicting"}
 
 
 def __getattr__(name: str) -> object:
-    # Importing torch takes seconds, which `fedcore --help` should not pay.
-    if name == "join":
-        from fedcore.launch.external import join
-
-        return join
-    raise AttributeError(f"module 'fedcore' has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fedcore' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

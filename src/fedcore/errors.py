@@ -25,3 +25,11 @@ class BadUpdate(FedcoreError):
 
 class ProtocolError(FedcoreError):
     """The peer sent something that the protocol does not allow."""
+
+
+class BadData(Refused):
+    """A site's data cannot be used. The message may quote it, so the server is told only `told`."""
+
+    def __init__(self, message: str, told: str = "its data cannot be read") -> None:
+        super().__init__(message)
+        self.told = told

@@ -1,13 +1,17 @@
 """A job: every setting of a run. One definition serves as flag, TOML key and Python keyword."""
 
+import math
+import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from fedcore.defaults import DEFAULTS, TABLE, server_step_for, split_data
 from fedcore.errors import Refused
 from fedcore.pieces import names_a_file
 from fedcore.text import flag, suggest
@@ -15,6 +19,8 @@ from fedcore.text import flag, suggest
 FORMAT = 1
 EXTERNAL = "external"
 MAX_CLIENTS = 1_000_000
+EXPERIMENT_CLIENTS = 10
+POOLED = "pooled"
 
 Mode = Literal["sync", "semi-async", "async"]
 
@@ -23,7 +29,14 @@ METHODS: dict[str, dict[str, Any]] = {
     "fedavg": {"mode": "sync", "aggregator": "fedavg", "server_step": "sgd", "local": "plain"},
     "fedasync": {"mode": "async", "server_step": "mix:alpha=0.6", "local": "prox:mu=0.005"},
     "fedbuff": {"mode": "semi-async", "aggregator": "fedavg:by_size=false", "server_step": "sgd"},
+    POOLED: {"mode": "sync", "selector": "first"},
+    "local": {"mode": "sync", "local": "alone"},
 }
+
+# Options that name columns. Each may be repeated, which makes a list and not a comparison.
+LISTS = ("drop", "category")
+COLUMNS = ("target", "event", "site_column", *LISTS)
+DATA_OPTIONS = frozenset({"data", "task", "image_size", "partition", "clients", "seed", *COLUMNS})
 
 # The options that run at the sites. If one names a file, each site must name its own copy.
 SITE_CODE = ("model", "local", "partition")
@@ -41,9 +54,36 @@ class Job(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
-    data: str = _option("digits", "The data set.")
-    partition: str = _option("dirichlet:alpha=0.5", "How a shared data set is divided among the sites.")
-    model: str = _option("mlp", "linear, mlp, FILE.py:function, or external (sites bring their own loop).")
+    data: str = _option(
+        "digits",
+        "A table, a folder of them, FORMAT:PATH, digits or synthetic. With a format alone, sites bring "
+        "their own.  [default: digits; table if there is a --target]",
+    )
+    target: str | None = _option(None, "The column to predict; in survival, the time.")
+    event: str | None = _option(None, "For survival: the column that is 1 for an event and 0 if censored.")
+    task: Literal["classification", "regression"] | None = _option(
+        None, "classification or regression.  [default: by the target's values]"
+    )
+    site_column: str | None = _option(None, "The column that names each row's site.")
+    drop: tuple[str, ...] = _option((), "A column to leave out. Repeat it for each.")
+    category: tuple[str, ...] = _option((), "A column of codes to treat as categories. Repeat it for each.")
+    balance: float = _option(
+        0.0,
+        "Predict as if no class had less than this share of the commonest's rows.  [default: by data]",
+        ge=0,
+        le=1,
+    )
+    image_size: int | None = _option(
+        None, "Images' side in pixels.  [default: theirs, up to 224]", ge=4, le=576
+    )
+    partition: str | None = _option(
+        None, "How one set is divided among the sites.  [default: natural, or dirichlet:alpha=0.5]"
+    )
+    model: str = _option(
+        "mlp",
+        "linear, mlp, cnn, gcn, gin, FILE.py:function, or external (sites bring their own loop).  "
+        "[default: by data]",
+    )
     init: str | None = _option(None, "A .safetensors file with the initial weights.")
 
     method: str | None = _option(None, f"A published method, as a preset: {', '.join(METHODS)}.")
@@ -51,12 +91,16 @@ class Job(BaseModel):
     aggregator: str = _option("fedavg", "How updates are combined, such as krum:f=2 or FILE.py:name.")
     selector: str = _option("random", "How sites are chosen.")
     local: str = _option("plain", "The rule for local training.")
-    server_step: str = _option(None, "How the aggregate moves the model.  [default: sgd; mix in async]")
+    server_step: str = _option(None, "How the aggregate moves the model.  [default: by data and mode]")
     staleness: str = _option("polynomial", "How old updates are discounted: constant, polynomial, hinge.")
 
-    clients: int = _option(2, "Sites to wait for.  [default: 2; 10 in bench]", ge=1, le=MAX_CLIENTS)
-    per_round: int = _option(None, "Sites training at once.  [default: all]", ge=1)
-    rounds: int = _option(60, "Length. Outside sync, a round is per-round updates.", ge=1, le=10**9)
+    clients: int = _option(
+        2, "Sites to wait for.  [default: 2; in bench the data's own, or 10]", ge=1, le=MAX_CLIENTS
+    )
+    per_round: int = _option(None, "Sites training at once.  [default: all; 20 for femnist]", ge=1)
+    rounds: int = _option(
+        60, "Length. Outside sync, a round is per-round updates.  [default: by data]", ge=1, le=10**9
+    )
     buffer: int | None = _option(None, "Aggregate as soon as this many updates are in.", ge=1)
     deadline: float | None = _option(None, "Aggregate what has arrived after this many seconds.", gt=0)
     quorum: int | None = _option(None, "Never aggregate fewer updates than this.", ge=1)
@@ -65,13 +109,19 @@ class Job(BaseModel):
     max_examples: int | None = _option(None, "The most rows that a site may claim to hold.", ge=1)
 
     optimizer: Literal["sgd", "adam"] = _option("sgd", "The local optimiser: sgd or adam.")
-    lr: float = _option(None, "The local learning rate.  [default: by model and optimiser]", gt=0)
-    epochs: int = _option(2, "Passes over a site's rows in each task.", ge=1, le=100_000)
-    batch_size: int = _option(16, "Rows in each local step.", ge=1, le=2**31)
+    lr: float = _option(None, "The local learning rate.  [default: by data and optimiser]", gt=0)
+    lr_decay: float = _option(
+        0.0, "The share of the rate gone by the end, along a cosine.  [default: by data]", ge=0, le=1
+    )
+    penalty: float = _option(0.0, "An L2 penalty on the loss summed over all rows.  [default: by data]", ge=0)
+    epochs: int = _option(2, "Passes over a site's rows in each task.  [default: by data]", ge=1, le=100_000)
+    batch_size: int | None = _option(None, "Rows in each local step.  [default: by data]", ge=1, le=2**31)
     seed: int = _option(0, "The seed of every random choice.", ge=0, lt=2**63)
     device: str = _option("auto", "Where sites train: auto, cpu, cuda or cuda:N.")
 
-    goal: float | None = _option(None, "An accuracy; the result says when it was reached.", gt=0, le=1)
+    goal: float | None = _option(
+        None, "An accuracy, R2 or C-index; the result says when it was reached.", gt=0, le=1
+    )
     speeds: str | None = _option(None, "How fast the sites are, in bench.  [default: lognormal:sigma=1]")
 
     def differences(self, other: "Job") -> list[str]:
@@ -93,25 +143,32 @@ def make_job(settings: Mapping[str, Any]) -> Job:
     method = _validate(given).method
     if method is not None and method not in METHODS:
         raise Refused(f"There is no method '{method}'. {suggest(method, METHODS)}")
-    given = METHODS.get(method or "", {}) | given
-    job = _validate(given)
-    dependent = {
-        "per_round": job.clients,
-        "server_step": "mix" if job.mode == "async" else "sgd",
-        "lr": _default_lr(job),
-    }
-    return _validate(dependent | given)
-
-
-def _default_lr(job: Job) -> float:
+    given = ({"data": TABLE} if "target" in given else {}) | METHODS.get(method or "", {}) | given
+    data_format = split_data(_validate(given).data)[0]
+    suited = DEFAULTS[data_format]
+    job = _validate(suited | given)
+    dependent: dict[str, Any] = {"per_round": min(job.clients, suited.get("per_round", job.clients))}
     if job.optimizer == "adam":
-        return 0.003
-    return 0.1 if names_a_file(job.model) else 0.25  # the higher rate was tuned on the built-in mlp
+        dependent["lr"] = 0.003
+    elif names_a_file(job.model):  # the higher rates were tuned on the built-in models
+        dependent["lr"] = min(suited["lr"], 0.1)
+    if method == POOLED:  # as many passes over the rows as the federation makes
+        dependent |= {"per_round": 1, "rounds": math.ceil(job.rounds * dependent["per_round"] / job.clients)}
+    rounds = _validate(suited | dependent | given).rounds
+    return _validate(
+        suited | dependent | {"server_step": server_step_for(data_format, job.mode, rounds)} | given
+    )
 
 
 def _tidied(key: str, value: Any) -> Any:
     """Names may be typed in any letter case. Paths and parameters are left as they are."""
-    if not isinstance(value, str) or key == "init" or names_a_file(value):
+    if key in LISTS and isinstance(value, str):
+        return (value,)
+    if key == "data" and isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if not isinstance(value, str) or key in ("init", *COLUMNS) or names_a_file(value):
+        return value
+    if key == "data" and value.partition(":")[0].strip().lower() not in DEFAULTS:
         return value
     name, colon, parameters = value.strip().partition(":")
     return name.lower() + colon + parameters
@@ -125,7 +182,7 @@ def _validate(settings: Mapping[str, Any]) -> Job:
         key, value = str(first["loc"][0]), first["input"]
         advice = f"{first['msg']}."
         if first["type"] == "literal_error":
-            advice = suggest(str(value), get_args(Job.model_fields[key].annotation))
+            advice = suggest(str(value), re.findall(r"'(.*?)'", first["msg"]))
         raise Refused(f"{flag(key)} cannot be {value!r}. {advice}") from None
 
 

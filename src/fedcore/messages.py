@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from fedcore.errors import ProtocolError
 from fedcore.job import Job
+from fedcore.preparation import Levels, Outline, Preparation, Question, Sums
 
 PROTOCOL = 1
 MAX_REASON_LENGTH = 1000
@@ -31,10 +32,10 @@ class Entry(NamedTuple):
 
 
 class Validation(NamedTuple):
-    """Sums over a site's validation rows."""
+    """Sums over a site's validation rows. `correct` is their number times the score, whichever that is."""
 
     rows: Count
-    correct: Count
+    correct: float
 
 
 class Message(BaseModel):
@@ -68,12 +69,33 @@ class Refusal(Message):
 
 
 class Welcome(Message):
-    """Server: the run and its job. `share` is the site's part of a data set that all sites have."""
+    """Server: the run and its job. With a `question`, the preparation is a draft and another welcome follows.
+
+    `share` is the site's part of a set that all sites have, and `fingerprint` tells whether it has that set.
+    """
 
     type: Literal["welcome"] = "welcome"
     run: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
     job: Job
     share: Count
+    fingerprint: Name | None = None
+    preparation: Preparation | None = None
+    question: Question | None = None
+    number: Count = 0  # of the question
+
+    def asks_the_same_as(self, other: "Welcome") -> bool:
+        """Whether a site that is ready for one is ready for the other."""
+        return all(
+            getattr(self, key) == getattr(other, key) for key in ("run", "share", "preparation", "question")
+        )
+
+
+class Findings(Message):
+    """Site: the answer to a question about my data."""
+
+    type: Literal["findings"] = "findings"
+    number: Count
+    findings: Outline | Levels | Sums
 
 
 class Ready(Message):
@@ -154,7 +176,7 @@ class Goodbye(Message):
     error: Reason | None = None
 
 
-FromSite = Hello | Ready | Working | Reply | Failure | Goodbye
+FromSite = Hello | Findings | Ready | Working | Reply | Failure | Goodbye
 FromServer = Admitted | Refusal | Welcome | Frozen | Task | Remind | Rejection
 
 

@@ -1,7 +1,7 @@
 """Small helpers for text that people read."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 def printable(text: str) -> str:
@@ -11,10 +11,16 @@ def printable(text: str) -> str:
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence offering the nearest choice, or all of them."""
-    known = sorted(choices)
-    if nearest := difflib.get_close_matches(word.lower(), known, n=1):
-        return f"Did you mean '{nearest[0]}'?"
-    return f"Choose from: {', '.join(known)}." if known else "It takes none."
+    known = list(choices)
+    if nearest := nearest_to(word, known):
+        return f"Did you mean '{nearest}'?"
+    return f"Choose from: {listing(known, most=30)}." if known else "It takes none."
+
+
+def nearest_to(word: str, choices: Iterable[str], likeness: float = 0.6) -> str | None:
+    known = {choice.lower(): choice for choice in sorted(choices)}
+    nearest = difflib.get_close_matches(word.lower(), known, n=1, cutoff=likeness)
+    return known[nearest[0]] if nearest else None
 
 
 def natural_order(name: str) -> tuple[bool, int, str]:
@@ -26,6 +32,10 @@ def listing(names: Iterable[str], most: int = 8) -> str:
     ordered = sorted(names, key=natural_order)
     rest = f" and {len(ordered) - most} more" if len(ordered) > most else ""
     return ", ".join(ordered[:most]) + rest
+
+
+def sites_named(names: Collection[str]) -> str:
+    return f"site{'s' * (len(names) > 1)} {listing(names)}"
 
 
 def plural(count: int, noun: str) -> str:

@@ -7,14 +7,20 @@ from typing import Any
 
 import click
 
-from fedcore.cli.display import display_for
-from fedcore.cli.options import certs_option, given_values, job_options, json_option, offering_fix, out_option
+from fedcore.cli.display import PlainDisplay, display_for
+from fedcore.cli.options import (
+    certs_option,
+    given_values,
+    job_options,
+    json_option,
+    offering_fix,
+    out_option,
+    reading_options,
+)
 from fedcore.cli.wording import describe_result, results_table
 from fedcore.errors import Refused
-from fedcore.job import make_job
+from fedcore.job import EXPERIMENT_CLIENTS, make_job
 from fedcore.launch.processes import warm_up
-
-CLIENTS = 10
 
 
 @click.command()
@@ -22,12 +28,15 @@ CLIENTS = 10
 @click.option(
     "--workers", type=click.IntRange(1), metavar="N", help="Processes for the sites.  [default: up to 16]"
 )
+@reading_options
 @certs_option
 @out_option
 @json_option
 def bench(
     job_file: Path | None,
     workers: int | None,
+    encoding: str | None,
+    sheet: str | None,
     certs: Path,
     out: Path | None,
     as_json: bool,
@@ -37,25 +46,29 @@ def bench(
 
     Repeat an option to compare: --mode sync --mode async.
     """
-    values = {"clients": [CLIENTS]} | given_values(job_file, flags)
+    values = given_values(job_file, flags)
     grid = [dict(zip(values, choice, strict=True)) for choice in itertools.product(*values.values())]
     varied = [name for name, given in values.items() if len(given) > 1]
     for settings in grid:
         make_job(settings)
-    warm_up()
+    warm_up(make_job(grid[0]))
 
+    from fedcore.data.population import Shelf
     from fedcore.launch import bench as launch
     from fedcore.launch.server import insist_on_learning
     from fedcore.launch.speeds import DEFAULT_SPEEDS
     from fedcore.programs.plan import make_plan
     from fedcore.runs.claim import finished_summary, objection
+    from fedcore.tables import Reading
 
-    cells = []
+    cells, shelf = [], Shelf(Reading(encoding=encoding, sheet=sheet))
     for settings in grid:  # refuse any cell before the first one runs
-        job = make_job({"speeds": DEFAULT_SPEEDS} | settings)
-        with offering_fix(settings):
+        launch.check_job(make_job(settings))
+        with PlainDisplay(), offering_fix(settings):
+            shared = shelf.open(make_job(settings))
+            job = shared.complete({"speeds": DEFAULT_SPEEDS} | settings, EXPERIMENT_CLIENTS)
             make_plan(job)
-        launch.check_job(job)
+            shared.divide(job)
         folder = out / _folder_name(settings, varied) if out and varied else out
         earlier = finished_summary(job, folder) if folder else None
         if folder and not earlier and (problem := objection(job, folder)):
@@ -68,7 +81,9 @@ def bench(
     for job, folder, summary in cells:
         if summary is None:  # otherwise it is the finished part of an interrupted comparison
             with display_for(job, lambda _: [], quiet_joins=True) as display:
-                summary = launch.bench(make_plan(job), certs, folder, workers, display.show)
+                summary = launch.bench(
+                    make_plan(job), shelf.open(job).divide(job), certs, folder, workers, display.show
+                )
             click.echo(describe_result(summary), err=True)
         summaries.append(summary)
         if as_json:

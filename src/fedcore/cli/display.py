@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, Self
 
-from fedcore.cli.wording import describe_job, describe_scores, describe_trouble, sites
+from fedcore.cli.wording import describe_job, describe_preparation, describe_scores, describe_trouble
 from fedcore.identity.names import Address
 from fedcore.job import Job
-from fedcore.text import plural, printable
+from fedcore.text import plural, printable, sites_named
 
 Instructions = Callable[[Address], list[str]]
 
@@ -42,6 +42,7 @@ class RunDisplay(PlainDisplay):
         self._instructions = instructions
         self._quiet_joins = quiet_joins
         self.online: set[str] = set()
+        self.outlined: set[str] = set()
 
     def show(self, event: Mapping[str, Any]) -> None:
         match event["event"]:
@@ -54,12 +55,24 @@ class RunDisplay(PlainDisplay):
                     self.say(line)
             case "resumed":
                 expecting = (
-                    f", once {sites(event['expecting'])} had time to return" if event["expecting"] else ""
+                    f", once {sites_named(event['expecting'])} had time to return"
+                    if event["expecting"]
+                    else ""
                 )
                 self.say(f"Resuming after round {event['rounds']}{expecting}.")
+            case "outlined":
+                self.outlined.add(event["site"])
+                if not self._quiet_joins:
+                    count = f"{event['sites']} of {self.job.clients}"
+                    self.say(
+                        f"Site {event['site']} joined with {plural(event['rows'], 'training row')} ({count})."
+                    )
+            case "prepared":
+                for line in describe_preparation(event):
+                    self.say(line)
             case "joined":
                 self.online.add(event["site"])
-                if event["again"] or not self._quiet_joins:
+                if event["again"] or not (self._quiet_joins or event["site"] in self.outlined):
                     count = f"{len(self.online)} of {self.job.clients}"
                     verb = "is back" if event["again"] else f"joined with {plural(event['examples'], 'row')}"
                     self.say(f"Site {event['site']} {verb} ({count}).")
@@ -69,6 +82,7 @@ class RunDisplay(PlainDisplay):
                 self.show_round(event)
             case "dropped" | "left" | "refused":
                 self.online.discard(event["site"])
+                self.outlined.discard(event["site"])
         if trouble := describe_trouble(event):
             self.say(trouble, trouble=True)
 

@@ -1,15 +1,19 @@
+from functools import partial
 from pathlib import Path
 
 import click
 
 from fedcore.cli.display import PlainDisplay
-from fedcore.cli.options import PATH
+from fedcore.cli.options import PATH, reading_options
+from fedcore.cli.wording import describe_preparation
 from fedcore.errors import FedcoreError
 from fedcore.text import printable
 
 
 @click.command()
 @click.option("--id", "site", help="This site's number or name. Not needed if --certs is the site's file.")
+@click.option("--data", metavar="PATH", help="This site's table, or its data in the job's format.")
+@reading_options
 @click.option("--server", metavar="HOST:PORT", help="[default: as in the site's file, or 127.0.0.1:8443]")
 @click.option("--server-name", help="The name on the server's certificate, if not the host in --server.")
 @click.option(
@@ -26,6 +30,9 @@ from fedcore.text import printable
 )
 def join(
     site: str | None,
+    data: str | None,
+    encoding: str | None,
+    sheet: str | None,
     server: str | None,
     server_name: str | None,
     certs: Path,
@@ -38,30 +45,40 @@ def join(
 
     It waits for the server, reconnects by itself, and ends with a copy of the final model.
     """
-    from fedcore.client.worker import SiteChoices, pick_device
+    from fedcore.client.choices import SiteChoices, pick_device
+    from fedcore.client.own_data import own_holding
+    from fedcore.data.loading import path_in
     from fedcore.launch.check import check as check_route
     from fedcore.launch.cores import share_cores
     from fedcore.launch.site import BuiltInSite
     from fedcore.messages import Welcome
     from fedcore.net.dialling import Route
     from fedcore.net.link import Link
+    from fedcore.tables import Reading
 
+    if data:
+        path_in(data)
     route = Route.find(site, certs, server, server_name)
     if check:
         click.echo("\n".join(map(printable, check_route(route))))
         return
     pick_device(own["device"] or "cpu")
 
-    def on_welcome(welcome: Welcome) -> None:
+    def on_ready(welcome: Welcome) -> None:
+        for line in (
+            describe_preparation(welcome.preparation.digest()) if welcome.preparation and data else ()
+        ):
+            display.say(line)
         if route.address.is_loopback:  # then the other sites are on this machine too
             share_cores(welcome.job.clients)
 
-    with PlainDisplay():
-        member = BuiltInSite(Link(route, give_up), SiteChoices(**own), on_welcome=on_welcome)
+    hold = partial(own_holding, route.site, data, Reading(encoding=encoding, sheet=sheet))
+    with PlainDisplay() as display:
+        member = BuiltInSite(Link(route, give_up), SiteChoices(**own), hold, out, on_ready=on_ready)
         try:
             member.take_part()
         except KeyboardInterrupt:
             raise FedcoreError(
                 f"Site {route.site} has left the run. The same command joins it again."
             ) from None
-    click.echo(f"The run has finished. The final model is in {member.save_model(out)}", err=True)
+    click.echo(f"The run has finished. The final model is in {member.save_model()}", err=True)

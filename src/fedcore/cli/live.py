@@ -18,6 +18,7 @@ from fedcore.text import natural_order, plural, printable
 
 SITES_SHOWN = 12
 STATES = {
+    "outlined": "online",
     "joined": "online",
     "update": "online",
     "late": "late",
@@ -64,7 +65,7 @@ class LiveDisplay(RunDisplay):
         self._rounds_done = event.get("rounds", self._rounds_done)
         if state := STATES.get(event["event"]):
             row = self._rows.setdefault(event["site"], Row())
-            row.state, row.examples = state, event.get("examples", row.examples)
+            row.state, row.examples = state, event.get("examples", event.get("rows", row.examples))
             row.seconds = event.get("seconds", row.seconds)
             row.updates = event.get("updates", row.updates + (event["event"] == "update"))
 
@@ -78,7 +79,7 @@ class LiveDisplay(RunDisplay):
         progress.add_row(
             Text(f"round {self._rounds_done}/{self.job.rounds}", "bold"),
             ProgressBar(self.job.rounds, self._rounds_done, width=30),
-            Text(f"{len(self.online)} of {plural(self.job.clients, 'site')}"),
+            Text(f"{len(self.online or self.outlined)} of {plural(self.job.clients, 'site')}"),
             Text(f"{latest['time']:.1f} s" if latest else ""),
         )
         sites = Table(box=None, pad_edge=False, header_style="dim")

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, get_args
 import click
 
 from fedcore.errors import Refused
-from fedcore.job import Job, read_job_file
+from fedcore.job import LISTS, Job, read_job_file
 from fedcore.text import flag
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -25,6 +25,12 @@ json_option = click.option(
 )
 
 
+def reading_options(command: Command) -> Command:
+    sheet = click.option("--sheet", help="The sheet of a workbook, if several have tables.")
+    encoding = click.option("--encoding", help="Of a text file, if not UTF-8, UTF-16 or Windows-1252.")
+    return encoding(sheet(command))
+
+
 def job_options(*, without: Collection[str] = ()) -> Callable[[Command], Command]:
     """Each option gives a tuple of the values typed, so that no repeat is silently dropped."""
 
@@ -32,7 +38,7 @@ def job_options(*, without: Collection[str] = ()) -> Callable[[Command], Command
         for name, field in reversed(Job.model_fields.items()):
             if name not in without:
                 text = field.description or ""
-                if field.default is not None and "[default" not in text:
+                if field.default not in (None, ()) and "[default" not in text:
                     text += f"  [default: {field.default}]"
                 kinds = get_args(field.annotation) or (field.annotation,)
                 metavar = "N" if int in kinds else "X" if float in kinds else "TEXT"
@@ -45,10 +51,19 @@ def job_options(*, without: Collection[str] = ()) -> Callable[[Command], Command
 def given_values(job_file: Path | None, flags: Mapping[str, tuple[str, ...]]) -> dict[str, list[Any]]:
     """The values of each option that was set. Flags override the file."""
     from_file = read_job_file(job_file) if job_file else {}
-    values = {
-        key: value if isinstance(value, list) and value else [value] for key, value in from_file.items()
+    given = from_file | {key: list(dict.fromkeys(typed)) for key, typed in flags.items() if typed}
+    return {
+        key: value if isinstance(value, list) and value and key not in LISTS else [value]
+        for key, value in given.items()
     }
-    return values | {key: list(dict.fromkeys(typed)) for key, typed in flags.items() if typed}
+
+
+def one_job(job_file: Path | None, flags: Mapping[str, tuple[str, ...]]) -> dict[str, Any]:
+    values = given_values(job_file, flags)
+    if repeated := [name for name, given in values.items() if len(given) > 1]:
+        command = click.get_current_context().info_name
+        raise Refused(f"{command} runs one job, so give {flag(repeated[0])} once. bench compares several.")
+    return {name: given[0] for name, given in values.items()}
 
 
 def program() -> str:
@@ -68,7 +83,7 @@ def offering_fix(settings: Mapping[str, Any]) -> Iterator[None]:
 
 def _command_with(settings: Mapping[str, Any], fix: Mapping[str, object]) -> str:
     context = click.get_current_context()
-    words = [program(), context.info_name or ""]
+    words = [program(), *context.command_path.removeprefix(program()).split()]
     for parameter in context.command.params:
         name = parameter.name or ""
         typed = context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE

@@ -4,20 +4,22 @@ from pathlib import Path
 
 import click
 
-from fedcore.cli.display import display_for
+from fedcore.cli.display import PlainDisplay, display_for
 from fedcore.cli.options import (
     certs_option,
-    given_values,
     job_options,
     json_option,
     offering_fix,
+    one_job,
     out_option,
     program,
+    reading_options,
 )
 from fedcore.cli.wording import describe_result
+from fedcore.defaults import GENERATED, sites_bring_their_own, split_data
 from fedcore.errors import Refused
 from fedcore.identity.names import DEFAULT_HOST, DEFAULT_PORT, Address, site_id
-from fedcore.job import EXTERNAL, SITE_CODE, Job, make_job
+from fedcore.job import EXTERNAL, POOLED, SITE_CODE, Job, make_job
 from fedcore.pieces import names_a_file
 from fedcore.text import flag, plural
 
@@ -38,6 +40,7 @@ EXAMPLES_SHOWN = 4
     show_default=True,
     help="Hang up after this many seconds without even a heartbeat.",
 )
+@reading_options
 @certs_option
 @out_option
 @json_option
@@ -47,6 +50,8 @@ def serve(
     port: int | None,
     allow: tuple[str, ...],
     idle_timeout: float,
+    encoding: str | None,
+    sheet: str | None,
     certs: Path,
     out: Path | None,
     as_json: bool,
@@ -56,11 +61,10 @@ def serve(
 
     The same command resumes a run that was stopped or crashed.
     """
-    values = given_values(job_file, flags)
-    if repeated := [name for name, given in values.items() if len(given) > 1]:
-        raise Refused(f"serve runs one job, so give {flag(repeated[0])} once. bench compares several.")
-    settings = {name: given[0] for name, given in values.items()}
+    settings = one_job(job_file, flags)
     job = make_job(settings)
+    if job.method == POOLED:
+        raise Refused("--method pooled needs every site's rows in one place, so it runs only in bench.")
     allowed = set(map(site_id, allow))
     if allowed and len(allowed) < (job.quorum or job.clients):
         raise Refused(
@@ -70,10 +74,11 @@ def serve(
     from fedcore.identity.register import Register
     from fedcore.launch import server
     from fedcore.net.listener import Limits
-    from fedcore.programs.plan import make_plan
+    from fedcore.tables import Reading
 
-    with offering_fix(settings):
-        plan = make_plan(job)
+    with PlainDisplay(), offering_fix(settings):
+        plan = server.plan_to_serve(settings, Reading(encoding=encoding, sheet=sheet))
+    job = plan.job
     issued = Register.read(certs).server
     in_files = Address.parse(issued) if issued else Address()
     address = Address(host, in_files.port if port is None else port)
@@ -109,7 +114,9 @@ def _how_to_join(job: Job, bound: Address, in_files: Address, certs: Path) -> li
             f"with fedcore.join(model, {text}, examples=len(dataset)) as rounds: ..." for text in keywords
         ]
     else:
-        files = {name: spec for name in SITE_CODE if names_a_file(spec := getattr(job, name))}
+        files = {name: spec for name in SITE_CODE if names_a_file(spec := getattr(job, name) or "")}
+        if split_data(job.data)[0] not in GENERATED:
+            files["data"] = "ITS-FILE" if sites_bring_their_own(job.data) else job.data
         words = [[word for k, v in (site | files).items() for word in (flag(k), str(v))] for site in sites]
         lines = [shlex.join([program(), "join", *some]) for some in words]
     more = [f"... up to id {job.clients}"] if bound.is_loopback and job.clients > len(sites) else []

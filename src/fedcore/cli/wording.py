@@ -3,8 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fedcore.defaults import sites_bring_their_own
 from fedcore.job import Job
-from fedcore.text import listing, plural, printable
+from fedcore.text import listing, plural, printable, sites_named
+
+SCORE_NAMES = {"accuracy": "accuracy", "r2": "R2", "c_index": "C-index"}
+TABLE_SCORES = ("accuracy", "f1", "attack_f1", "r2", "rmse", "c_index")
 
 
 def size(count: float) -> str:
@@ -13,10 +17,6 @@ def size(count: float) -> str:
             return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
         count /= 1000
     return f"{count:.1f} TB"
-
-
-def sites(names: Sequence[str]) -> str:
-    return f"site{'s' * (len(names) > 1)} {listing(names)}"
 
 
 def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
@@ -32,12 +32,25 @@ def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
 
 
 def describe_job(job: Job) -> str:
-    what = "the sites' own model" if job.model == "external" else f"{job.model} on {job.data}"
+    data = f"the sites' own {job.data} data" if sites_bring_their_own(job.data) else job.data
+    what = "the sites' own model" if job.model == "external" else f"{job.model} on {data}"
     return f"{job.mode}, {job.aggregator}, {what}"
 
 
+def describe_preparation(digest: Mapping[str, Any]) -> list[str]:
+    classes = f" ({listing(digest['classes'])})" if digest["classes"] else ""
+    columns = f" from {plural(len(digest['features']), 'column')}" if digest["features"] else ""
+    lines = [f"{digest['task'].capitalize()}: predicting '{digest['target']}'{classes}{columns}."]
+    for reason in sorted(set(digest["left_out"].values())):
+        names = [f"'{name}'" for name, why in digest["left_out"].items() if why == reason]
+        lines.append(f"Left out ({reason}): {listing(names, most=20)}.")
+    if digest["favoured"]:
+        lines.append(f"Rare, and so predicted from a lower probability: {listing(digest['favoured'])}.")
+    return lines
+
+
 def describe_scores(event: Mapping[str, Any]) -> str:
-    scores = [f"{name} {event[name]:.3f}" for name in ("accuracy", "loss") if name in event]
+    scores = [f"{name} {event[name]:.3f}" for name in ("accuracy", "r2", "c_index", "loss") if name in event]
     return "  ".join([*scores, f"up {size(event['bytes_up'])}", f"down {size(event['bytes_down'])}"])
 
 
@@ -56,13 +69,15 @@ def describe_trouble(event: Mapping[str, Any]) -> str | None:
         case "overdue":
             return f"No longer waiting for site {site}: {reason}. It takes part again once it answers."
         case "deadline":
-            return f"Round {event['round']} reached its deadline without {sites(event['missing'])}."
+            return f"Round {event['round']} reached its deadline without {sites_named(event['missing'])}."
         case "late" if not event["spare"]:
             return f"The update of site {site} took {event['seconds']:.1f} s and came too late to count."
         case "unchanged":
             return f"The model is unchanged: {reason}."
         case "unscored":
-            return f"The final scores lack the test rows of {sites(event['sites'])}, which did not answer."
+            return (
+                f"The final scores lack the test rows of {sites_named(event['sites'])}, which did not answer."
+            )
         case "waiting":
             return _describe_wait(event)
         case "warning":
@@ -72,7 +87,7 @@ def describe_trouble(event: Mapping[str, Any]) -> str | None:
 
 def _describe_wait(event: Mapping[str, Any]) -> str:
     states = {"training": "still training", "silent": "not answering", "offline": "offline"}
-    whom = "; ".join(f"{sites(event[key])} ({state})" for key, state in states.items() if event[key])
+    whom = "; ".join(f"{sites_named(event[key])} ({state})" for key, state in states.items() if event[key])
     waiting = f"Waiting for {whom or 'a site to join or recover'}."
     if event["needed"] <= 0:
         return waiting
@@ -81,7 +96,8 @@ def _describe_wait(event: Mapping[str, Any]) -> str:
 
 
 def describe_result(summary: Mapping[str, Any]) -> str:
-    score = "" if summary["accuracy"] is None else f" Test accuracy {summary['accuracy']:.3f}."
+    value = summary[summary["score"]]
+    score = "" if value is None else f" Test {SCORE_NAMES[summary['score']]} {value:.3f}."
     lines = [f"Finished {plural(summary['rounds'], 'round')} in {summary['seconds']:.1f} s.{score}"]
     for site, record in summary["per_client"].items():
         counts = ", ".join(f"{record[key]} {key}" for key in ("late", "missed", "rejected") if record[key])
@@ -94,11 +110,14 @@ def describe_result(summary: Mapping[str, Any]) -> str:
 
 def results_table(summaries: Sequence[Mapping[str, Any]], varied: Sequence[str]) -> str:
     def number(key: str, form: str) -> list[str]:
-        return ["-" if summary[key] is None else form.format(summary[key]) for summary in summaries]
+        return ["-" if summary.get(key) is None else form.format(summary[key]) for summary in summaries]
 
     columns = {name: [str(summary["job"][name]) for summary in summaries] for name in varied} | {
-        "accuracy": number("accuracy", "{:.3f}"),
-        "f1": number("f1", "{:.3f}"),
+        **{
+            key: number(key, "{:.3f}")
+            for key in TABLE_SCORES
+            if any(s.get(key) is not None for s in summaries)
+        },
         "time": number("seconds", "{:.1f} s"),
         **({"to goal": number("time_to_goal", "{:.1f} s")} if summaries[0]["job"]["goal"] else {}),
         "per round": number("round_seconds", "{:.3f} s"),

@@ -1,6 +1,6 @@
 import re
 
-from fedcore.errors import FedcoreError
+from fedcore.errors import BadData, FedcoreError
 from fedcore.text import summarise
 
 _VALUES = re.compile(
@@ -13,6 +13,8 @@ _VALUES = re.compile(
 
 def for_the_server(error: BaseException) -> str:
     """Why a task failed. Libraries quote the values that they choke on, and those stay at the site."""
+    if isinstance(error, BadData):
+        return error.told
     if isinstance(error, FedcoreError):
         return str(error)[:300]
     return _VALUES.sub("...", summarise(error)[:300])

@@ -1,7 +1,9 @@
-"""Data sets, and their division among sites and into training, validation and test rows."""
+"""Data sets: from files to samples, their division among sites, and their encoding as tensors."""
 
-from fedcore.data.datasets import DATASETS, Dataset, Rows, Schema
+from fedcore.data import formats as formats
+from fedcore.data.dataset import DATASETS, Dataset
 from fedcore.data.partitions import PARTITIONS
-from fedcore.data.splits import Splits, site_splits
+from fedcore.data.rows import Rows
+from fedcore.data.samples import Holding, Samples
 
-__all__ = ["DATASETS", "PARTITIONS", "Dataset", "Rows", "Schema", "Splits", "site_splits"]
+__all__ = ["DATASETS", "PARTITIONS", "Dataset", "Holding", "Rows", "Samples"]

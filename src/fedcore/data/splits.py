@@ -1,40 +1,50 @@
-from functools import lru_cache
-from typing import NamedTuple
+"""A site's training, validation and test rows."""
 
 import numpy as np
 
-from fedcore.data.datasets import DATASETS, Indices, Rows
-from fedcore.data.partitions import PARTITIONS
-from fedcore.job import Job
-from fedcore.randomness import generator
+from fedcore.data.identifiers import subjects
+from fedcore.data.labels import strata
+from fedcore.data.samples import Holding, Samples
+from fedcore.tables import Table
+from fedcore.tables.column import Indices
+
+TRAIN, VALIDATION, TEST = range(3)
+FOLDS = {"train": TRAIN, "training": TRAIN, "test": TEST, "testing": TEST} | dict.fromkeys(
+    ["val", "valid", "validation"], VALIDATION
+)
 
 
-class Splits(NamedTuple):
-    train: Rows
-    validation: Rows
-    test: Rows
+def fold_column(table: Table) -> str | None:
+    """The column in which a file gives its own split."""
+    for name in ("fold", "split", "subset", "set"):
+        if name in table and table[name].kind == "text" and set(table[name].levels().keys) <= FOLDS.keys():
+            return name
+    return None
 
 
-def stratified_split(rows: Rows, random: np.random.Generator) -> Splits:
-    """80/10/10, to within one row overall and in every class.
+def split(samples: Samples, random: np.random.Generator) -> Holding:
+    """The file's own split if it has one. All rows about one subject stay on one side."""
+    folds = deal(strata(samples), subjects(samples.table), random)
+    if samples.roles.fold:
+        levels = samples.table[samples.roles.fold].levels()
+        given = np.array([*(FOLDS[key] for key in levels.keys), TRAIN])[levels.codes]
+        if VALIDATION not in given and (given[folds != VALIDATION] == TRAIN).any():
+            given[(given == TRAIN) & (folds == VALIDATION)] = VALIDATION
+        folds = given if TRAIN in given else folds
+    return Holding(samples, *(np.flatnonzero(folds == fold) for fold in (TRAIN, VALIDATION, TEST)))
+
+
+def deal(labels: Indices, groups: Indices | None, random: np.random.Generator) -> Indices:
+    """80/10/10, to within one row or group overall and in every class.
 
     Rows are lined up by class and dealt out in tens. Unlike splitting class by class, this also works
     when most classes have only a row or two.
     """
-    classes, labels = np.unique(rows.labels.numpy(), return_inverse=True)
-    order = np.lexsort((random.random(len(rows)), random.permutation(len(classes))[labels]))
-    place = np.arange(len(rows)) % 10
-    validation, test = place == 4, place == 9
-    return Splits(*(rows.take(order[part]) for part in (~(validation | test), validation, test)))
-
-
-def site_splits(job: Job, share: int) -> Splits:
-    """One site's share of the job's data set."""
-    rows, shares = _partitioned(job.data, job.partition, job.clients, job.seed)
-    return stratified_split(rows.take(shares[share]), generator(job.seed, "split", share))
-
-
-@lru_cache(maxsize=1)  # one process may host many sites
-def _partitioned(data: str, partition: str, sites: int, seed: int) -> tuple[Rows, list[Indices]]:
-    rows = DATASETS.build(data).load()
-    return rows, PARTITIONS.build(partition)(rows.labels.numpy(), sites, generator(seed, "partition"))
+    if groups is not None:
+        _, firsts, members = np.unique(groups, return_index=True, return_inverse=True)
+        in_order = np.argsort(firsts)
+        return deal(labels[firsts[in_order]], None, random)[np.argsort(in_order)][members]
+    order = np.lexsort((random.random(len(labels)), random.permutation(labels.max() + 1)[labels]))
+    place, folds = np.arange(len(labels)) % 10, np.empty(len(labels), np.int64)
+    folds[order] = np.select([place == 4, place == 9], [VALIDATION, TEST], TRAIN)
+    return folds

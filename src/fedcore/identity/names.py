@@ -2,6 +2,8 @@
 
 import ipaddress
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from fedcore.errors import Refused
@@ -20,6 +22,15 @@ def site_id(name: str | int) -> str:
             "spaces, dots and hyphens that starts and ends with a letter or digit."
         )
     return str(int(text)) if text.isdecimal() else text
+
+
+def site_ids(names: Sequence[str]) -> list[str]:
+    """The names, if they can all be ids, each different in more than letter case. Otherwise numbers."""
+    with suppress(Refused):
+        ids = list(map(site_id, names))
+        if len({name.casefold() for name in ids}) == len(ids):
+            return ids
+    return [str(number) for number in range(1, len(names) + 1)]
 
 
 class Address(NamedTuple):

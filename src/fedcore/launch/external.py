@@ -89,6 +89,9 @@ class Rounds:
 
     def _train(self, link: Link) -> Iterator[TrainingTask]:
         for task, weights in tasks(link, self._prepare):
+            if task.kind == "finish":
+                self._binding.load(weights)
+                return
             self._in_hand = task
             if task.kind != "train":
                 raise FedcoreError(

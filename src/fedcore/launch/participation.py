@@ -7,9 +7,9 @@ from pathlib import Path
 from fedcore.client.redaction import for_the_server
 from fedcore.errors import FedcoreError
 from fedcore.layout import Tensors
-from fedcore.messages import Failure, Frozen, Ready, Reply, Task, Welcome
+from fedcore.messages import Failure, Findings, Frozen, Ready, Reply, Task, Welcome
 from fedcore.models import Binding
-from fedcore.net.link import Link, Preparation
+from fedcore.net.link import Link, Readiness
 from fedcore.runs.claim import RUNS
 
 logger = logging.getLogger(__name__)
@@ -20,28 +20,33 @@ def site_folder(out: Path | None, site: str, welcome: Welcome) -> Path:
     return (out or RUNS) / f"site-{site}-{welcome.run[-8:]}"
 
 
-def tasks(link: Link, prepare: Callable[[Welcome], tuple[Binding, int]]) -> Iterator[tuple[Task, Tensors]]:
-    """Yield the training and evaluation tasks. On return, the model holds the final weights.
+def tasks(
+    link: Link, prepare: Callable[[Welcome], tuple[Binding, int] | Findings]
+) -> Iterator[tuple[Task, Tensors]]:
+    """Yield the training and evaluation tasks, and last the one with the final weights.
 
-    `prepare` gives the site's model and its number of rows, once the job is known.
+    `prepare` answers a welcome's question, or else gives the site's model and its number of rows.
     """
-    binding, prepared_for, worked = None, None, False
+    binding, worked = None, False
+    prepared_for: Welcome | None = None
     while True:
         message, tensors = link.receive()
         if isinstance(message, Welcome):
-            if prepared_for == (message.run, message.share):
+            if prepared_for and prepared_for.asks_the_same_as(message):
                 continue  # a reconnection while we prepared
-            if worked and prepared_for and prepared_for[0] != message.run:
+            if worked and prepared_for and prepared_for.run != message.run:
                 raise FedcoreError(
                     f"The server at {link.route.address} has started another run since this site joined. "
                     "Join again to take part in that one."
                 )
-            binding, examples = prepare(message)
-            prepared_for = message.run, message.share
+            if isinstance(prepared := prepare(message), Findings):
+                link.tell(message, prepared)
+                continue
+            (binding, examples), prepared_for = prepared, message
             ready = Ready(
                 entries=binding.layout.entries, frozen_digest=binding.frozen_digest(), examples=examples
             )
-            link.ready(Preparation(message, ready, binding.layout, binding.changes))
+            link.ready(Readiness(message, ready, binding.layout, binding.changes))
             logger.info("Joined %s as site %s, with %s rows.", link.route.address, link.route.site, examples)
             continue
         assert binding, "the link passes nothing on before the site is ready"
@@ -49,12 +54,11 @@ def tasks(link: Link, prepare: Callable[[Welcome], tuple[Binding, int]]) -> Iter
             binding.load(tensors)
         elif isinstance(message, Task) and message.kind == "upload":
             link.answer(Reply(task=message.id), binding.dump_whole())
-        elif isinstance(message, Task) and message.kind == "finish":
-            binding.load(tensors)
-            return
         elif isinstance(message, Task):
             worked = True
             yield message, tensors
+            if message.kind == "finish":
+                return
         del tensors  # or two copies of the model would be here during the next download
 
 

@@ -2,28 +2,32 @@
 
 import asyncio
 import secrets
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fedcore.data.population import SharedSet
+from fedcore.defaults import sites_bring_their_own
 from fedcore.errors import FedcoreError
 from fedcore.identity.authority import provide_local
 from fedcore.identity.gate import Gate
 from fedcore.identity.names import Address, ip_address
+from fedcore.job import EXTERNAL, make_job
 from fedcore.launch.cores import share_cores
 from fedcore.net.listener import Limits, bind
 from fedcore.net.loops import new_loop
 from fedcore.net.server import SocketPort
 from fedcore.programs.federation import federate
-from fedcore.programs.plan import Plan
+from fedcore.programs.plan import Plan, make_plan
 from fedcore.programs.run import Run
 from fedcore.runs import Listener, RunFolder
 from fedcore.runs.folder import EVENTS_FORMAT
+from fedcore.tables import Reading
 from fedcore.text import plural
 
-# Runs beside the server, given its address. If it raises, the run stops.
-Companion = Callable[[Address], Awaitable[None]]
+# Runs beside the server, given its address and its folder. If it raises, the run stops.
+Companion = Callable[[Address, Path], Awaitable[None]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +39,17 @@ class Venue:
     out: Path | None
     allowed: Collection[str] = ()
     limits: Limits = field(default_factory=Limits)
+
+
+def plan_to_serve(settings: Mapping[str, Any], reading: Reading) -> Plan:
+    """A set that is to be divided is read once, to count its sites and to know its copies. It is not kept."""
+    job = make_job(settings)
+    if job.model == EXTERNAL or sites_bring_their_own(job.data):
+        return make_plan(job)
+    shared = SharedSet(job, reading)
+    job = shared.complete(settings, job.clients)
+    shared.divide(job)
+    return make_plan(job, shared.fingerprint())
 
 
 def serve(plan: Plan, venue: Venue, listener: Listener, companion: Companion | None = None) -> dict[str, Any]:
@@ -59,7 +74,7 @@ def serve(plan: Plan, venue: Venue, listener: Listener, companion: Companion | N
                 resumed=run.resumed,
             )
             async with port.listening(listening):
-                summary = await _accompanied(federate(run), companion and companion(bound))
+                summary = await _accompanied(federate(run), companion and companion(bound, folder.path))
                 port.refuse_all("the run has finished")
             return summary
 

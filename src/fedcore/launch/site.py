@@ -6,13 +6,18 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from fedcore.client.worker import SiteChoices, Worker
-from fedcore.errors import FedcoreError
+from fedcore.client.choices import SiteChoices
+from fedcore.client.memory import SiteMemory
+from fedcore.client.worker import Worker
+from fedcore.data import Holding
+from fedcore.errors import FedcoreError, ProtocolError
+from fedcore.job import Job
 from fedcore.launch.participation import leave, report_failure, site_folder, tasks
 from fedcore.layout import Tensors
-from fedcore.messages import Task, Welcome
+from fedcore.messages import Findings, Task, Welcome
 from fedcore.models import Binding
 from fedcore.net.link import Link
+from fedcore.preparing.findings import Inspector
 from fedcore.runs.claim import MODEL
 from fedcore.runs.model_file import write_model
 from fedcore.text import summarise
@@ -30,13 +35,16 @@ class BuiltInSite:
         self,
         link: Link,
         choices: SiteChoices,
+        hold: Callable[[Job, Welcome], Holding],
+        out: Path | None,
         *,
-        on_welcome: Callable[[Welcome], None] = lambda _: None,
+        on_ready: Callable[[Welcome], None] = lambda _: None,
         seconds_per_row: float = 0.0,
     ) -> None:
         """With `seconds_per_row`, the site acts as a device that is at least this slow."""
-        self._link, self._choices = link, choices
-        self._on_welcome, self._seconds_per_row = on_welcome, seconds_per_row
+        self._link, self._choices, self._hold, self._out = link, choices, hold, out
+        self._on_ready, self._seconds_per_row = on_ready, seconds_per_row
+        self._held: tuple[object, Holding] | None = None
         self._failures = 0
 
     def take_part(self) -> None:
@@ -49,29 +57,46 @@ class BuiltInSite:
             raise
         leave(self._link, None)
 
-    def save_model(self, out: Path | None) -> Path:
-        path = site_folder(out, self._link.route.site, self._welcome) / MODEL
+    def save_model(self) -> Path:
+        path = site_folder(self._out, self._link.route.site, self._welcome) / MODEL
         binding = self._worker.binding
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_model(path, binding.layout.unpack(binding.dump_whole()), self._welcome.job)
+            write_model(
+                path, binding.layout.unpack(binding.dump_whole()), self._welcome.job, self._worker.preparation
+            )
         except OSError as error:
             raise FedcoreError(
                 f"Cannot write {path}: {error.strerror}. The server has the same file."
             ) from None
         return path
 
-    def _prepare(self, welcome: Welcome) -> tuple[Binding, int]:
-        self._on_welcome(welcome)
+    def _prepare(self, welcome: Welcome) -> tuple[Binding, int] | Findings:
+        site, job = self._link.route.site, self._choices.applied_to(welcome.job)
+        if not self._held or self._held[0] != (job, welcome.share):
+            self._held = (job, welcome.share), self._hold(job, welcome)
+        holding = self._held[1]
+        if welcome.question:
+            findings = Inspector(holding, job).answer(welcome.question, welcome.preparation)
+            return Findings(number=welcome.number, findings=findings)
+        if not welcome.preparation:
+            raise ProtocolError("The server did not say how to prepare the data.")
+        self._on_ready(welcome)
+        memory = SiteMemory(site_folder(self._out, site, welcome))
         with _computing:
-            self._welcome, self._worker = welcome, Worker(welcome.job, welcome.share, self._choices)
+            self._welcome, self._worker = welcome, Worker(site, job, welcome.preparation, holding, memory)
         return self._worker.binding, self._worker.examples
 
     def _work(self, task: Task, weights: Tensors) -> None:
         link, job, began = self._link, self._welcome.job, time.monotonic()
+        if task.kind == "finish":
+            self._worker.load(task, weights)
+            return
         try:
             with _computing:
                 reply, tensors = self._worker.answer(task, weights, link.has_mail)
+            if task.kind == "evaluate" and self._worker.rule.state:  # no other machine has this model
+                self.save_model()
         except Exception as error:
             report_failure(link, task, error)
             self._failures += 1

@@ -18,6 +18,7 @@ from fedcore.identity.credentials import Credentials
 from fedcore.layout import Layout, Tensors, allocate_all
 from fedcore.messages import (
     Failure,
+    Findings,
     Frozen,
     Goodbye,
     Message,
@@ -45,7 +46,7 @@ REPEAT_NOTICE_SECONDS = 600
 
 
 @dataclass
-class Preparation:
+class Readiness:
     """What the site has made ready in answer to a welcome."""
 
     welcome: Welcome
@@ -65,7 +66,7 @@ class Link:
         self._mail_came = threading.Condition()
         self._connection: Connection | None = None
         self._welcome: Welcome | None = None  # on this connection
-        self._prepared: Preparation | None = None
+        self._prepared: Readiness | None = None
         self._holding: int | None = None
         self._wanted = False  # whether this connection has asked for the task that we hold
         self._answer: tuple[Reply | Failure, Tensors] | None = None
@@ -91,8 +92,11 @@ class Link:
         with self._mail_came:
             self._mail_came.wait_for(lambda: self._mail, seconds)
 
-    def ready(self, prepared: Preparation) -> None:
+    def ready(self, prepared: Readiness) -> None:
         self._loop.call_soon_threadsafe(self._set_prepared, prepared)
+
+    def tell(self, welcome: Welcome, findings: Findings) -> None:
+        self._loop.call_soon_threadsafe(self._send_findings, welcome, findings)
 
     def answer(self, message: Reply | Failure, tensors: Tensors) -> None:
         self._loop.call_soon_threadsafe(self._set_answer, message, tensors)
@@ -116,7 +120,11 @@ class Link:
             if self._task:
                 self._task.cancel()
 
-    def _set_prepared(self, prepared: Preparation) -> None:
+    def _send_findings(self, welcome: Welcome, findings: Findings) -> None:
+        if self._connection and self._welcome is welcome:  # a new connection asks again
+            self._connection.send(findings)
+
+    def _set_prepared(self, prepared: Readiness) -> None:
         self._prepared, self._holding, self._answer = prepared, None, None
         self._say_ready()
 
@@ -124,7 +132,7 @@ class Link:
         prepared, welcome = self._prepared, self._welcome
         if not (self._connection and prepared and welcome):
             return False
-        if (prepared.welcome.run, prepared.welcome.share) != (welcome.run, welcome.share):
+        if not prepared.welcome.asks_the_same_as(welcome):
             return False
         self._connection.send(prepared.ready.model_copy(update={"holding": self._holding}))
         return True
@@ -194,9 +202,10 @@ class Link:
         try:
             while not self._goodbye:
                 message, specs = await connection.receive()
-                if isinstance(message, Welcome) and not self._welcome and not specs:
+                is_settled = self._welcome and not self._welcome.question
+                if isinstance(message, Welcome) and not is_settled and not specs:
                     self._welcome = message
-                    reporter = asyncio.create_task(
+                    reporter = reporter or asyncio.create_task(
                         self._report_progress(connection, max(message.job.patience / 15, 0.2))
                     )
                     if not self._say_ready():
@@ -251,7 +260,7 @@ class Link:
             before = now
 
 
-def _tensors_due(message: Message, prepared: Preparation | None) -> Specs:
+def _tensors_due(message: Message, prepared: Readiness | None) -> Specs:
     """The site's own model decides what it will allocate, never the server's word."""
     if prepared and isinstance(message, Frozen):
         return prepared.layout.frozen

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cryptography import x509
 
 from fedcore.errors import ProtocolError
-from fedcore.messages import Failure, Goodbye, Ready, Reply, Working
+from fedcore.messages import Failure, Findings, Goodbye, Ready, Reply, Working
 from fedcore.net.connection import Connection
 from fedcore.net.uploads import Uploads, discard
 from fedcore.programs.port import PortEvent, Received
@@ -66,7 +66,9 @@ class Peer:
                 raise ProtocolError("it sent tensors with a message that takes none")
             elif isinstance(message, Working):
                 self._working_at = monotonic()
-            elif isinstance(message, (Failure, Goodbye)) or (isinstance(message, Ready) and not self._ready):
+            elif isinstance(message, (Failure, Goodbye)) or (
+                isinstance(message, (Findings, Ready)) and not self._ready
+            ):
                 self._ready |= isinstance(message, Ready)
                 arrive(Arrival(self, Received(self.site, message, {}), monotonic()))
                 if isinstance(message, Goodbye):

@@ -1,10 +1,12 @@
 """Who is here: sites joining, dropping out, coming back and leaving."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
-from fedcore.job import Job
-from fedcore.messages import Ready, Welcome
+from fedcore.job import EXTERNAL
+from fedcore.messages import Findings, Ready, Welcome
+from fedcore.preparation import Levels, Outline, Preparation, Question, Sums
 from fedcore.programs.origin import Origin
+from fedcore.programs.plan import Plan
 from fedcore.programs.port import Port
 from fedcore.programs.roster import Roster
 
@@ -12,12 +14,12 @@ Log = Callable[..., None]
 
 
 class Attendance:
-    def __init__(self, port: Port, log: Log, roster: Roster, origin: Origin, job: Job, run: str) -> None:
+    def __init__(self, port: Port, log: Log, roster: Roster, origin: Origin, plan: Plan, run: str) -> None:
         self._port = port
         self._log = log
         self._roster = roster
         self._origin = origin
-        self._job = job
+        self._job, self._fingerprint = plan.job, plan.fingerprint
         self._run = run
         self.started = False
         self.joins = 0
@@ -25,17 +27,64 @@ class Attendance:
         self.online: dict[str, str] = {}
         # Sites that dropped, with the time until which we count on their return.
         self.excused: dict[str, float] = {}
+        # Until the data's preparation is settled, sites are asked about their data instead of being admitted.
+        self.preparation: Preparation | None = None
+        self.outlines: dict[str, Outline] = {}
+        self.findings: dict[str, Outline | Levels | Sums] = {}  # to the latest question
+        self._questions = 0
+        self._surveyed: dict[str, int] = {}  # with the number of the question that each was last asked
 
     def is_present(self, site_id: str) -> bool:
         return site_id in self.online or site_id in self.excused
 
     def connected(self, site_id: str) -> None:
-        share = self._roster.enrol(site_id).share
-        self._port.send(site_id, Welcome(run=self._run, job=self._job, share=share))
+        self._roster.enrol(site_id)
+        if self._is_surveying:
+            self._surveyed[site_id] = 0
+        self._welcome(site_id, self.preparation, "outline" if self._is_surveying else None)
+
+    @property
+    def _is_surveying(self) -> bool:
+        return self.preparation is None and self._job.model != EXTERNAL
+
+    def _welcome(self, site_id: str, preparation: Preparation | None, question: Question | None) -> None:
+        welcome = Welcome(
+            run=self._run,
+            job=self._job,
+            share=self._roster.sites[site_id].share,
+            fingerprint=self._fingerprint,
+            preparation=preparation,
+            question=question,
+            number=self._surveyed.get(site_id, 0),
+        )
+        self._port.send(site_id, welcome)
+
+    def ask(self, site_ids: Iterable[str], question: Question, draft: Preparation) -> None:
+        self._questions += 1
+        self.findings = {}
+        for site_id in site_ids:
+            self._surveyed[site_id] = self._questions
+            self._welcome(site_id, draft, question)
+
+    def found(self, site_id: str, message: Findings) -> None:
+        if message.number != self._surveyed.get(site_id):
+            return  # it crossed a newer question on the way
+        if message.number and message.number == self._questions:
+            self.findings[site_id] = message.findings
+        elif isinstance(message.findings, Outline) and site_id not in self.outlines:
+            self.outlines[site_id] = message.findings
+            self._log("outlined", site=site_id, rows=message.findings.rows, sites=len(self.outlines))
+
+    def settle(self, preparation: Preparation) -> None:
+        self.preparation, waiting = preparation, self._surveyed
+        self.outlines, self.findings, self._surveyed = {}, {}, {}
+        for site_id in waiting:
+            self._welcome(site_id, preparation, None)
 
     def ready(self, site_id: str, ready: Ready) -> bool:
         """Admit the site, if its model is the federation's."""
-        if problem := self._origin.objection(ready.entries):
+        problem = "it has not described its data" if self._is_surveying else None
+        if problem := problem or self._origin.objection(ready.entries):
             self.refuse(site_id, problem)
             return False
         site = self._roster.sites[site_id]
@@ -52,6 +101,8 @@ class Attendance:
         self._remove(site_id)
 
     def dropped(self, site_id: str, reason: str, *, for_good: bool) -> None:
+        if site_id in self.outlines:
+            self._log("dropped", site=site_id, reason=reason)
         if site_id in self.online:
             self._log("left" if for_good else "dropped", site=site_id, reason=reason)
             del self.online[site_id]
@@ -70,7 +121,7 @@ class Attendance:
         self._remove(site_id)
 
     def _remove(self, site_id: str) -> None:
-        self.online.pop(site_id, None)
-        self.excused.pop(site_id, None)
+        for held in (self.online, self.excused, self.outlines, self._surveyed):
+            held.pop(site_id, None)
         if not self.online:
             self._origin.reopen()

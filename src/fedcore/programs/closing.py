@@ -4,31 +4,45 @@ from collections.abc import AsyncIterator
 
 from torch import Tensor
 
+from fedcore.defaults import sites_bring_their_own
 from fedcore.messages import TaskKind
 from fedcore.programs.dispatcher import Answer, Assignment
+from fedcore.programs.roster import most_held_out
 from fedcore.programs.run import Run
-from fedcore.training.scores import classification_scores, consistent, sum_specs
+from fedcore.selection import Site
+from fedcore.training.objectives import objective_for
 from fedcore.wire.frames import Specs
 
 
 async def evaluate(run: Run) -> None:
     """Only sums come back, so the pooled scores are those of all test rows taken together."""
+    run.progress.scores = {}
+    if not run.preparation:
+        return
+    objective = objective_for(run.preparation.target)
     pooled: dict[str, Tensor] = {}
-    shares_counted = set()
-    if run.plan.schema:
-        async for answer in _ask_everyone(run, "evaluate", sum_specs(run.plan.schema.classes)):
-            site, sums = answer.site, answer.tensors
-            if answer.fault or not consistent(sums, most_rows=site.examples):
-                run.reject(site, answer.fault or "its evaluation counts are impossible")
-                continue
-            run.progress.site_scores[site.id] = classification_scores(sums)
-            if site.share not in shares_counted:  # a site beyond --clients holds a copy of another's rows
-                shares_counted.add(site.share)
-                pooled = {name: tensor + pooled.get(name, 0) for name, tensor in sums.items()}
-        if unscored := [s.id for s in run.roster.sites.values() if s.turns and s.share not in shares_counted]:
-            run.log("unscored", sites=unscored)
-    run.progress.scores = classification_scores(pooled)
-    run.note_score(run.progress.scores["accuracy"])
+    counted = set()
+    most_rows = most_held_out(sum(site.examples for site in run.roster.sites.values()))
+    async for answer in _ask_everyone(run, "evaluate", objective.specs):
+        site, sums = answer.site, answer.tensors
+        rows = None if answer.fault else objective.rows_in(sums)
+        if rows is None or rows > (most_held_out(site.examples) if site.turns else most_rows):
+            run.reject(site, answer.fault or "its evaluation counts are impossible")
+            continue
+        run.progress.site_scores[site.id] = objective.scores(sums) if rows else {}
+        if _rows_of(site, run) not in counted:
+            counted.add(_rows_of(site, run))
+            pooled = {name: tensor + pooled.get(name, 0) for name, tensor in sums.items()}
+    if unscored := [s.id for s in run.roster.sites.values() if s.turns and _rows_of(s, run) not in counted]:
+        run.log("unscored", sites=unscored)
+    if pooled and objective.rows_in(pooled):
+        run.progress.scores, run.progress.details = objective.scores(pooled), objective.details(pooled)
+    run.note_score(run.progress.scores.get(objective.score))
+
+
+def _rows_of(site: Site, run: Run) -> object:
+    """On a shared set, a site beyond --clients holds a copy of another's rows."""
+    return site.id if sites_bring_their_own(run.job.data) else site.share
 
 
 async def deliver(run: Run) -> None:

@@ -37,7 +37,7 @@ class Coordinator:
         self._plan, self._pace, self._job = run.plan, run.plan.pace, run.job
         self._dispatcher, self._progress, self._port = run.dispatcher, run.progress, run.port
         self._intake = Intake(run)
-        self._scoreboard = Scoreboard(trust_reports=run.plan.schema is None)
+        self._scoreboard = Scoreboard(run.score_name, trust_reports=run.preparation is None)
         self._watch = Watch(run)
         self._void_windows = 0
         self._round_began = run.seconds()
@@ -190,8 +190,8 @@ class Coordinator:
         if rounds == progress.rounds:
             return
         now, scores = run.seconds(), self._scoreboard.end_round()
-        if self._scoreboard.represents(len(run.attendance.online)):
-            run.note_score(scores.get("accuracy"))
+        if self._scoreboard.represents(sum(run.roster.sites[s].examples > 0 for s in run.attendance.online)):
+            run.note_score(scores.get(run.score_name))
         seconds = (now - self._round_began) / (rounds - progress.rounds)
         run.log("round", round=rounds, seconds=seconds, updates=progress.updates, **run.traffic(), **scores)
         progress.rounds, self._round_began = rounds, now

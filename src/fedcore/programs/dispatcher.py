@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fedcore.layout import Tensors
-from fedcore.messages import Failure, Frozen, Goodbye, Ready, Remind, Reply, Task
+from fedcore.messages import Failure, Findings, Frozen, Goodbye, Ready, Remind, Reply, Task
 from fedcore.programs.attendance import Attendance, Log
 from fedcore.programs.origin import Origin
 from fedcore.programs.port import Connected, Disconnected, Port, Received
@@ -109,6 +109,8 @@ class Dispatcher:
                 self._review_by(self._attendance.excused.get(site_id, math.inf))
                 if for_good or site_id not in self._roster.sites:
                     self.withdraw(site_id)
+            case Received(site_id, Findings() as findings):
+                self._attendance.found(site_id, findings)
             case Received(site_id, Ready() as ready):
                 self._ready(site_id, ready)
             case Received(site_id, Goodbye(error=error)):

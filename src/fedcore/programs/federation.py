@@ -16,15 +16,14 @@ async def federate(run: Run) -> dict[str, Any]:
 
     def save_model() -> str:
         state = run.state_dict()
-        run.folder.save_model(state)
+        run.folder.save_model(state, run.preparation if run.plan.shares_learning else None)
         return sha256(state)
 
     try:
         await open_run(run)
         await Coordinator(run).train()
     except Hopeless as error:
-        for site_id in run.attendance.online:
-            run.port.refuse(site_id, f"the run has stopped. {error}")
+        run.stop(error)
         await run.port.compute(save_model)
         raise Hopeless(f"{error} The last good model is in {run.folder.path}.") from None
     finally:

@@ -8,6 +8,7 @@ from fedcore.aggregation import Update
 from fedcore.errors import BadUpdate, FedcoreError
 from fedcore.pieces import names_a_file
 from fedcore.programs.dispatcher import Answer, Assignment
+from fedcore.programs.roster import most_held_out
 from fedcore.programs.run import Run
 from fedcore.selection import Site
 
@@ -30,6 +31,7 @@ class Intake:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._strikes: Counter[str] = Counter()  # rejections in a row
+        self._never_negative = run.score_name != "r2"
         self._light = sum(map(len, run.model.weights)) < LIGHT_WEIGHTS and not names_a_file(
             run.job.aggregator
         )
@@ -58,7 +60,8 @@ class Intake:
         if answer.fault:
             raise BadUpdate(answer.fault)
         self._run.roster.check_examples(reply.examples)
-        if reply.validation and not reply.validation.correct <= reply.validation.rows <= reply.examples:
+        rows, correct = reply.validation or (0, 0)
+        if correct > rows or rows > most_held_out(reply.examples) or (correct < 0 and self._never_negative):
             raise BadUpdate("its validation counts are impossible")
         metrics = {name: value for name, value in reply.metrics.items() if math.isfinite(value)}
         staleness = model.version - assignment.task.version

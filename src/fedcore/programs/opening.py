@@ -1,37 +1,26 @@
 """Before the first round: wait for the sites, and settle the initial model."""
 
-import math
-
+from fedcore.job import EXTERNAL
 from fedcore.layout import is_finite
 from fedcore.programs.dispatcher import Assignment
 from fedcore.programs.run import Run
+from fedcore.programs.survey import survey
+from fedcore.programs.waiting import gather, idle
 
 
 async def open_run(run: Run) -> None:
     if run.resumed:
         run.log("resumed", rounds=run.progress.rounds, expecting=list(run.attendance.excused))
         while run.attendance.excused:
-            await _idle(run)
+            await idle(run)
     else:
-        await _gather(run)
+        if run.preparation is None and run.job.model != EXTERNAL:
+            run.prepare(await survey(run))
+        await gather(run, run.attendance.online)
         while not await _settle_model(run):
-            await _gather(run)
+            await gather(run, run.attendance.online)
     run.start_clock()
     run.log("started", sites=len(run.attendance.online), rounds=run.progress.rounds)
-
-
-async def _gather(run: Run) -> None:
-    """Wait for every site. With a quorum, start without the rest once they have had time to join."""
-    job, online = run.job, run.attendance.online
-    start_by = math.inf
-    while len(online) < job.clients:
-        if not job.quorum or len(online) < run.plan.pace.minimum:
-            start_by = math.inf
-        elif run.port.now() >= start_by:
-            return
-        else:
-            start_by = min(start_by, run.port.now() + job.patience / 3)
-        await _idle(run, start_by)
 
 
 async def _settle_model(run: Run) -> bool:
@@ -62,9 +51,3 @@ async def _settle_model(run: Run) -> bool:
     if site.id in run.attendance.online:  # it hangs: ask the others first
         run.attendance.online[site.id] = run.attendance.online.pop(site.id)
     return False
-
-
-async def _idle(run: Run, until: float = math.inf) -> None:
-    answer = await run.dispatcher.next_answer(until)
-    if answer and answer.fault:
-        run.reject(answer.site, answer.fault)

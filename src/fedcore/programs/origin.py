@@ -6,39 +6,39 @@ from pathlib import Path
 import torch
 
 from fedcore.errors import FedcoreError, Refused
+from fedcore.job import Job
 from fedcore.layout import Layout, Tensors, allocate_all, is_finite
 from fedcore.messages import Entry
 from fedcore.models import Binding, build_model
-from fedcore.programs.plan import Plan
+from fedcore.preparation import Preparation
 from fedcore.runs.model_file import read_model
 
 
 class Origin:
     """The server builds the model if it can. Otherwise the first site to join describes it."""
 
-    def __init__(self, layout: Layout | None = None, init: Tensors | None = None) -> None:
-        self.layout = layout
-        self._settled = layout is not None
+    def __init__(self, init: Tensors | None = None) -> None:
+        self.layout: Layout | None = None
+        self._settled = False
         self._init = init
         self._initial: Tensors | None = None
         self.frozen: Tensors = {}
         self.frozen_digest: str | None = None
 
     @classmethod
-    def of(cls, plan: Plan) -> "Origin":
-        job = plan.job
+    def of(cls, job: Job) -> "Origin":
         init = read_model(Path(job.init)) if job.init else None
         for name, tensor in (init or {}).items():
             if tensor.is_floating_point() and torch.isnan(tensor).any():
                 raise Refused(f"--init {job.init} has NaN in '{name}'. Start from other weights.")
-        if plan.schema is None:
-            return cls(init=init)
-        binding = Binding(build_model(job.model, plan.schema, job.seed))
-        origin = cls(binding.layout, init)
-        if problem := origin._misfit(binding.layout):
+        return cls(init)
+
+    def build(self, job: Job, preparation: Preparation) -> None:
+        binding = Binding(build_model(job.model, preparation, job.seed))
+        if problem := self._misfit(binding.layout):
             raise Refused(f"--init {job.init} does not fit --model {job.model}: {problem}.")
-        origin._initial = None if init else binding.dump_whole()
-        return origin
+        self.layout, self._settled = binding.layout, True
+        self._initial = None if self._init else binding.dump_whole()
 
     def objection(self, entries: Sequence[Entry]) -> str | None:
         """Why a site with these entries cannot take part."""

@@ -5,9 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fedcore.aggregation import AGGREGATORS, SERVER_STEPS, STALENESS, Aggregator, ServerStep
-from fedcore.data import DATASETS, PARTITIONS, Schema
+from fedcore.data import PARTITIONS
+from fedcore.data.dataset import dataset_of
+from fedcore.defaults import sites_bring_their_own
 from fedcore.errors import Refused
 from fedcore.job import EXTERNAL, Job
+from fedcore.models import MODELS
 from fedcore.pieces import Blame, Stateful
 from fedcore.programs.pace import Pace, make_pace
 from fedcore.selection import SELECTORS, Selector
@@ -17,7 +20,8 @@ from fedcore.training import LOCAL_RULES
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     job: Job
-    schema: Schema | None  # None when the sites bring their own loop
+    fingerprint: str | None  # of the set that is divided among the sites, if there is one
+    shares_learning: bool  # otherwise the server's model stays as it began
     pace: Pace
     aggregator: Aggregator
     selector: Selector
@@ -36,11 +40,13 @@ class Plan:
         return self.job.model_dump() | {"buffer": buffer}
 
 
-def make_plan(job: Job) -> Plan:
+def make_plan(job: Job, fingerprint: str | None = None) -> Plan:
+    _check_sites_side(job)
     aggregator = AGGREGATORS.build(job.aggregator)
     return Plan(
         job=job,
-        schema=_check_sites_side(job),
+        fingerprint=fingerprint,
+        shares_learning=LOCAL_RULES.build(job.local).shares,
         pace=make_pace(job, aggregator),
         aggregator=aggregator,
         selector=SELECTORS.build(job.selector),
@@ -49,7 +55,7 @@ def make_plan(job: Job) -> Plan:
     )
 
 
-def _check_sites_side(job: Job) -> Schema | None:
+def _check_sites_side(job: Job) -> None:
     if job.model == EXTERNAL:
         if job.local != "plain":
             raise Refused(
@@ -57,13 +63,10 @@ def _check_sites_side(job: Job) -> Schema | None:
                 "Add it to that loop instead.",
                 {"local": "plain"},
             )
-        return None
-    dataset = DATASETS.build(job.data)
-    PARTITIONS.build(job.partition)
-    LOCAL_RULES.build(job.local)
-    if job.clients > dataset.size:
-        raise Refused(
-            f"--data {job.data} has {dataset.size:,} rows, too few for --clients {job.clients}.",
-            {"clients": dataset.size},
-        )
-    return dataset.schema
+        return
+    MODELS.build(job.model)
+    PARTITIONS.build(job.partition or "iid")
+    if sites_bring_their_own(job.data) and not (job.target or dataset_of(job.data).targets):
+        raise Refused("Say which column of the sites' tables to predict, with --target.")
+    if job.event and job.task:
+        raise Refused("--event makes the task survival, so leave out --task.")

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, field
 from functools import cache
+from typing import Any
 
 from pydantic import TypeAdapter
 
 from fedcore.messages import Entry
 from fedcore.selection import Site
-from fedcore.training.scores import Scores
+from fedcore.training.objectives import Scores
 
 
 @dataclass(kw_only=True)
@@ -22,6 +23,7 @@ class Progress:
     bytes_down: int = 0
     time_to_goal: float | None = None
     scores: Scores | None = None  # set once the final evaluation is done
+    details: dict[str, Any] = field(default_factory=dict)
     site_scores: dict[str, Scores] = field(default_factory=dict)
 
 

@@ -13,6 +13,11 @@ NEVER_CREDIBLE_ROWS = 10**11
 CREDIBLE_MULTIPLE = 1000
 
 
+def most_held_out(examples: int) -> int:
+    """A file's own split, or thinning its training rows, can leave a site with more test rows than those."""
+    return 100 * max(examples, 1)
+
+
 class Roster:
     def __init__(self, job: Job, sites: Iterable[Site] = ()) -> None:
         self._job = job

@@ -3,12 +3,16 @@
 import itertools
 from collections.abc import Awaitable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
+from fedcore.data.dataset import dataset_of
+from fedcore.errors import FedcoreError, Refused
+from fedcore.job import EXTERNAL
 from fedcore.layout import Layout, Tensors, Weights
 from fedcore.messages import Rejection, Task, TaskKind, clipped
+from fedcore.preparation import Preparation
 from fedcore.programs.attendance import Attendance
 from fedcore.programs.dispatcher import Dispatcher
 from fedcore.programs.global_model import GlobalModel
@@ -19,6 +23,9 @@ from fedcore.programs.progress import Progress, SavedState
 from fedcore.programs.roster import Roster
 from fedcore.runs import Checkpoint, RunFolder
 from fedcore.selection import Site
+from fedcore.training.objectives import objective_for
+
+Error = TypeVar("Error", bound=FedcoreError)
 
 LINEAGE = 4  # the present, the checkpoint being written, and the two on disk
 
@@ -39,13 +46,41 @@ class Run:
         self.progress = state.progress if state else Progress(run=f"{nonce:016x}")
         self._earlier_bytes = self.progress.bytes_up, self.progress.bytes_down
         self.roster = Roster(self.job, state.sites if state else ())
-        self.origin = Origin() if state else Origin.of(plan)
-        self.attendance = Attendance(port, self.log, self.roster, self.origin, self.job, self.progress.run)
+        self.origin = Origin() if state else Origin.of(self.job)
+        self.attendance = Attendance(port, self.log, self.roster, self.origin, plan, self.progress.run)
         self.dispatcher = Dispatcher(port, self.log, self.roster, self.attendance, self.origin)
         if checkpoint and state:
             self._restore(state, checkpoint.tensors)
+        elif self.job.model != EXTERNAL and (known := dataset_of(self.job.data).preparation):
+            self.prepare(known)
+
+    @property
+    def preparation(self) -> Preparation | None:
+        """None until it is agreed, and if the sites bring their own loop."""
+        return self.attendance.preparation
+
+    @property
+    def score_name(self) -> str:
+        return objective_for(self.preparation.target).score if self.preparation else "accuracy"
+
+    def prepare(self, preparation: Preparation) -> None:
+        try:
+            self.origin.build(self.job, preparation)
+        except Refused as error:
+            raise self.stop(error) from None
+        if preparation.rows:
+            self.log("prepared", **preparation.digest())
+        self.attendance.settle(preparation)
+
+    def stop(self, error: Error) -> Error:
+        """Tell every site why the run ends here."""
+        for site_id in self.roster.sites:
+            self.port.refuse(site_id, f"the run has stopped. {error}")
+        return error
 
     def _restore(self, state: SavedState, tensors: Tensors) -> None:
+        if self.job.model != EXTERNAL:
+            self.attendance.settle(self.folder.load_preparation())
         layout = Layout(state.entries)
         self.origin.settle(layout, self.folder.load_frozen() if layout.frozen else {})
         weights = Weights(**_under("model", tensors))
@@ -62,6 +97,8 @@ class Run:
         self.attendance.started = True
         frozen = {name: segments[name] for name in layout.frozen}
         await self.port.compute(partial(self.origin.settle, layout, frozen))
+        if self.preparation:
+            await self.port.compute(partial(self.folder.save_preparation, self.preparation))
         if frozen:
             await self.port.compute(partial(self.folder.save_frozen, frozen))
         self.model = GlobalModel.of(layout, layout.widen(segments), version=0)
@@ -93,8 +130,8 @@ class Run:
             lineage=tuple(site.lineage),
         )
 
-    def note_score(self, accuracy: float | None) -> None:
-        if self.progress.time_to_goal is None and self.job.goal and (accuracy or 0) >= self.job.goal:
+    def note_score(self, score: float | None) -> None:
+        if self.progress.time_to_goal is None and self.job.goal and (score or 0) >= self.job.goal:
             self.progress.time_to_goal = self.seconds()
 
     def reject(self, site: Site, reason: str) -> None:

@@ -12,15 +12,15 @@ class Scoreboard:
     Counting each site once keeps fast sites from dominating. The score lags the model by a task.
     """
 
-    def __init__(self, *, trust_reports: bool) -> None:
+    def __init__(self, score: str, *, trust_reports: bool) -> None:
         """Sites with their own loop send no sums. With `trust_reports`, their reported accuracy stands in."""
-        self._trust_reports = trust_reports
+        self._score, self._trust_reports = score, trust_reports
         self._latest: dict[str, tuple[float, float]] = {}  # rows, and how many of them were right
         self._losses: list[tuple[float, int]] = []
 
     def record(self, site: Site, sums: Validation | None) -> None:
         self._latest.pop(site.id, None)
-        self._latest[site.id] = (sums.rows, sums.correct) if sums else (0, 0)
+        self._latest[site.id] = (sums.rows, sums.correct) if sums and sums.correct > -1e30 else (0, 0)
         if self._trust_reports and 0 <= site.metrics.get("accuracy", -1) <= 1:
             self._latest[site.id] = site.examples, site.examples * site.metrics["accuracy"]
         if len(self._latest) > PANEL:
@@ -32,10 +32,10 @@ class Scoreboard:
         return len(self._latest) >= min(PANEL, sites)
 
     def end_round(self) -> dict[str, float]:
-        """The accuracy, and the round's mean training loss, as far as they are known."""
+        """The score, and the round's mean training loss, as far as they are known."""
         scores = {}
         if rows := sum(rows for rows, _ in self._latest.values()):
-            scores["accuracy"] = sum(correct for _, correct in self._latest.values()) / rows
+            scores[self._score] = sum(correct for _, correct in self._latest.values()) / rows
         if examples := sum(count for _, count in self._losses):
             scores["loss"] = sum(loss * (count / examples) for loss, count in self._losses)
         self._losses = []

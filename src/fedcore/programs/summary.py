@@ -5,7 +5,7 @@ from typing import Any
 
 from fedcore.programs.run import Run
 from fedcore.text import natural_order
-from fedcore.training.scores import SCORES
+from fedcore.training.objectives import SCORES
 
 FORMAT = 1
 
@@ -13,7 +13,7 @@ FORMAT = 1
 def make_summary(run: Run, model_sha256: str) -> dict[str, Any]:
     progress = run.progress
     sites = sorted((s for s in run.roster.sites.values() if s.joined), key=lambda s: natural_order(s.id))
-    accuracies = [a for scores in progress.site_scores.values() if (a := scores["accuracy"]) is not None]
+    accuracies = [a for scores in progress.site_scores.values() if (a := scores.get("accuracy")) is not None]
     round_seconds = [event["seconds"] for event in run.folder.events("round")]
     return {
         "format": FORMAT,
@@ -27,11 +27,16 @@ def make_summary(run: Run, model_sha256: str) -> dict[str, Any]:
         "virtual_seconds": None,
         "round_seconds": statistics.median(round_seconds) if round_seconds else None,
         "time_to_goal": progress.time_to_goal,
+        "score": run.score_name,
+        **dict.fromkeys(SCORES),
         **(progress.scores or {}),
+        **(run.preparation.digest() if run.preparation else {}),
+        **progress.details,
         "accuracy_variance": statistics.pvariance(accuracies) if accuracies else None,
         "per_client": {
             site.id: {
-                **progress.site_scores.get(site.id, dict.fromkeys(SCORES)),
+                **dict.fromkeys(progress.scores or [run.score_name]),
+                **progress.site_scores.get(site.id, {}),
                 "examples": site.examples,
                 "updates": site.updates,
                 "rejected": site.rejected,

@@ -13,12 +13,14 @@ from fedcore.errors import FedcoreError
 from fedcore.files import write_atomically
 from fedcore.job import Job
 from fedcore.layout import Tensors
+from fedcore.preparation import Preparation
 from fedcore.runs.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from fedcore.runs.claim import CHECKPOINT, EVENTS, JOB, LOCK, MODEL, SUMMARY, claim
 from fedcore.runs.model_file import write_model
 
 EVENTS_FORMAT = 1
 PREVIOUS = "checkpoint.previous.safetensors"
+PREPARATION = "checkpoint.preparation.safetensors"
 FROZEN = "checkpoint.frozen.safetensors"
 
 Event = dict[str, Any]
@@ -86,10 +88,20 @@ class RunFolder:
         with self._writing():
             write_checkpoint(self.path / FROZEN, Checkpoint("", frozen))
 
+    def save_preparation(self, preparation: Preparation) -> None:
+        with self._writing():
+            write_checkpoint(self.path / PREPARATION, Checkpoint(preparation.model_dump_json(), {}))
+
+    def load_preparation(self) -> Preparation:
+        return Preparation.model_validate_json(self._load_fixed(PREPARATION).state)
+
     def load_frozen(self) -> Tensors:
-        if saved := read_checkpoint(self.path / FROZEN):
-            return saved.tensors
-        raise FedcoreError(f"{self.path / FROZEN} is missing or damaged. Restore it from a backup.")
+        return self._load_fixed(FROZEN).tensors
+
+    def _load_fixed(self, name: str) -> Checkpoint:
+        if saved := read_checkpoint(self.path / name):
+            return saved
+        raise FedcoreError(f"{self.path / name} is missing or damaged. Restore it from a backup.")
 
     def roll_back(self) -> Checkpoint | None:
         """Return to the newest sound checkpoint, dropping the events after it. None for a new run."""
@@ -112,9 +124,9 @@ class RunFolder:
             self.log({"event": "warning", "text": f"{newest} is damaged. Using the one before it."})
         return checkpoint
 
-    def save_model(self, state: Tensors) -> None:
+    def save_model(self, state: Tensors, preparation: Preparation | None) -> None:
         with self._writing():
-            write_model(self.path / MODEL, state, self._job)
+            write_model(self.path / MODEL, state, self._job, preparation)
 
     def save_summary(self, summary: dict[str, Any]) -> None:
         """This marks the run as finished."""

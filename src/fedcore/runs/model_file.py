@@ -1,8 +1,9 @@
-"""model.safetensors: a whole state dict, under its own names."""
+"""model.safetensors: a whole state dict under its own names, with the data's preparation as metadata."""
 
 from pathlib import Path
 
-from safetensors import SafetensorError
+from pydantic import ValidationError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -10,12 +11,15 @@ from fedcore.errors import Refused
 from fedcore.files import replacing
 from fedcore.job import Job
 from fedcore.layout import Tensors
+from fedcore.preparation import Preparation
 
 FORMAT = "1"
 
 
-def write_model(path: Path, state: Tensors, job: Job) -> None:
+def write_model(path: Path, state: Tensors, job: Job, preparation: Preparation | None) -> None:
     metadata = {"format": "pt", "fedcore_model": FORMAT, "model": job.model}
+    if preparation:
+        metadata["preparation"] = preparation.model_dump_json()
     with replacing(path) as draft:
         save_file(dict(state), draft, metadata)
 
@@ -30,3 +34,20 @@ def read_model(path: Path) -> dict[str, Tensor]:
             f"{path} is not a safetensors file ({error}). "
             "Write one with safetensors.torch.save_model(model, path)."
         ) from None
+
+
+def read_description(path: Path) -> tuple[str, Preparation]:
+    """The model's spec and its preparation."""
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+    if metadata.get("fedcore_model", FORMAT) != FORMAT:
+        raise Refused(f"{path} was written by a newer fedcore. Upgrade to open it.")
+    if "preparation" not in metadata:
+        raise Refused(
+            f"{path} holds weights, but not how to prepare data for them. If it comes from your own loop, "
+            "load it with safetensors. After --method local, each site's model is in that site's folder."
+        )
+    try:
+        return metadata["model"], Preparation.model_validate_json(metadata["preparation"])
+    except (ValidationError, KeyError):
+        raise Refused(f"{path} is damaged. Copy it again from the run's folder.") from None

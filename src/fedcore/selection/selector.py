@@ -22,3 +22,11 @@ class Random(Selector):
 
     def choose(self, candidates: Sequence[Site], count: int, random: np.random.Generator) -> Sequence[Site]:
         return [candidates[index] for index in random.choice(len(candidates), count, replace=False)]
+
+
+@SELECTORS.register("first")
+class First(Selector):
+    """The sites with the first shares. In the pooled baseline, the very first has all training rows."""
+
+    def choose(self, candidates: Sequence[Site], count: int, random: np.random.Generator) -> Sequence[Site]:
+        return sorted(candidates, key=lambda site: (not site.examples, site.share))[:count]

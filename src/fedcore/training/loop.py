@@ -6,37 +6,47 @@ import torch
 from torch import Tensor, nn
 
 from fedcore.data import Rows
-from fedcore.job import Job
 from fedcore.training.local import LocalRule
+from fedcore.training.objectives import Objective
 from fedcore.training.optimizers import OPTIMIZERS
+from fedcore.training.recipe import Recipe
 
 
 def train(
-    model: nn.Module, rows: Rows, job: Job, rule: LocalRule, seed: int, withdrawn: Callable[[], bool]
+    model: nn.Module,
+    rows: Rows,
+    objective: Objective,
+    recipe: Recipe,
+    rule: LocalRule,
+    seed: int,
+    withdrawn: Callable[[], bool],
 ) -> float:
     """Train in place until done or `withdrawn()`. Returns the mean loss."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     # Half-precision weights are stepped in float32, where small steps and Adam's epsilon do not vanish.
     weights = [p.detach().to(torch.promote_types(p.dtype, torch.float32)) for p in parameters]
     halves = [(p, weight) for p, weight in zip(parameters, weights, strict=True) if p.dtype != weight.dtype]
-    step = OPTIMIZERS[job.optimizer](weights, job.lr)
+    step = OPTIMIZERS[recipe.optimizer](weights, recipe.lr)
     rule.start(weights)
 
     torch.manual_seed(seed)  # for dropout
     model.train()
     norms = [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
-    if min(len(rows), job.batch_size) == 1:  # one row has no variance, so use the running one
+    if min(len(rows), recipe.batch_size) == 1:  # one row has no variance, so use the running one
         for norm in norms:
             norm.eval()
 
     total, seen = torch.zeros((), device=rows.labels.device), 0
-    for batch in _batches(len(rows), job, seed, avoid_lone_row=bool(norms)):
+    for batch in _batches(len(rows), recipe, seed, avoid_lone_row=bool(norms)):
         if withdrawn():
             break
-        loss = nn.functional.cross_entropy(model(rows.inputs[batch]).float(), rows.labels[batch])
+        loss = objective.loss(rows.outputs(model, batch).float(), rows.labels[batch])
         found = torch.autograd.grad(loss, parameters, materialize_grads=True)
         with torch.no_grad():
             gradients = [g.to_dense().to(w.dtype).contiguous() for g, w in zip(found, weights, strict=True)]
+            for gradient, weight in zip(gradients, weights, strict=True):
+                if recipe.weight_decay and weight.ndim > 1:  # biases are free
+                    gradient.add_(weight, alpha=recipe.weight_decay)
             rule.adjust(weights, gradients)
             step(gradients)
             for parameter, weight in halves:
@@ -46,10 +56,10 @@ def train(
     return float(total) / max(seen, 1)
 
 
-def _batches(count: int, job: Job, seed: int, *, avoid_lone_row: bool) -> Iterator[Tensor]:
+def _batches(count: int, recipe: Recipe, seed: int, *, avoid_lone_row: bool) -> Iterator[Tensor]:
     random = torch.Generator().manual_seed(seed)
-    for _ in range(job.epochs if count else 0):
-        batches = list(torch.randperm(count, generator=random).split(job.batch_size))
-        if avoid_lone_row and count % job.batch_size == 1:
+    for _ in range(recipe.epochs if count else 0):
+        batches = list(torch.randperm(count, generator=random).split(recipe.batch_size))
+        if avoid_lone_row and count % recipe.batch_size == 1:
             batches[-2:] = [torch.cat(batches[-2:])]
         yield from batches

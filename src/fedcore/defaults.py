@@ -1,0 +1,47 @@
+"""Formats of data, and the settings that work for each untuned. docs/data.md gives what they reach."""
+
+from typing import Any
+
+TABLE = "table"
+GENERATED = ("digits", "synthetic")
+
+# A sync run whose rate decays also gets momentum at the server; see `server_step_for`.
+_SETTLING = {"lr_decay": 1.0}
+_TABLE = _SETTLING | {"lr": 0.05, "penalty": 10.0, "balance": 0.25}
+_IMAGES = _SETTLING | {"model": "cnn", "lr": 0.02, "epochs": 1, "batch_size": 32}
+_GRAPHS = _SETTLING | {"model": "gin", "lr": 0.02, "epochs": 1}
+
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "digits": {"lr": 0.25, "batch_size": 16},
+    "synthetic": {"model": "linear", "lr": 0.01, "batch_size": 10},
+    TABLE: _TABLE,
+    "heart": _TABLE | {"model": "linear"},
+    "tcga": _TABLE | {"model": "linear"},
+    "cicids": _SETTLING | {"model": "mlp:layers=2", "rounds": 100, "lr": 0.05, "penalty": 1.0},
+    "femnist": _IMAGES | {"rounds": 200, "per_round": 20, "batch_size": 20, "lr": 0.05},
+    "medmnist": _IMAGES,
+    "images": _IMAGES,
+    "citation": {"model": "gcn", "lr": 1.0, "penalty": 1.0, "batch_size": 4096},
+    "tu": _GRAPHS,
+    "molecules": _GRAPHS,
+}
+
+
+def server_step_for(data_format: str, mode: str, rounds: int) -> str:
+    """Momentum undoes most of the harm of sites that differ. A short run gets less, or it would overshoot."""
+    momentum = min(0.9, round(1 - 8 / rounds, 2)) if "lr_decay" in DEFAULTS[data_format] else 0
+    if mode == "sync" and momentum > 0:
+        return f"sgd:momentum={momentum}"
+    return "mix" if mode == "async" else "sgd"
+
+
+def split_data(spec: str) -> tuple[str, str]:
+    """The format in a --data value, and what follows it. A bare path is a table, or a folder of tables."""
+    name, _, rest = spec.partition(":")
+    return (name.strip().lower(), rest) if name.strip().lower() in DEFAULTS else (TABLE, spec)
+
+
+def sites_bring_their_own(spec: str) -> bool:
+    """A format without a path."""
+    name, rest = split_data(spec)
+    return name not in GENERATED and not rest

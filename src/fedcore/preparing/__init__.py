@@ -1,0 +1,1 @@
+"""Federated preparation: what a site tells, what the server makes of it, and the encoding that results."""

@@ -1,0 +1,96 @@
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedcore.layout import Tensors
+from fedcore.messages import Validation
+from fedcore.preparation import Target
+from fedcore.training.objectives.objective import Objective, Scores
+from fedcore.wire.frames import Specs, TensorSpec
+
+BINS = 200
+LOG_ODDS_RANGE = 12.5
+
+
+class Classification(Objective):
+    """Rare classes are favoured when a class is chosen, not in the loss, so probabilities stay true."""
+
+    score = "accuracy"
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self._classes = len(target.classes)
+        self._favour = torch.tensor(target.weights or [1.0]).log()
+        self._unsampled = torch.zeros(self._classes)  # undoes the thinning of benign rows
+        if target.benign is not None:
+            self._unsampled[target.benign] = -torch.tensor(target.benign_kept).log()
+
+    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return nn.functional.cross_entropy(outputs, labels)
+
+    def predictions(self, outputs: Tensor) -> Tensor:
+        return (outputs + self._unsampled + self._favour).argmax(dim=1)
+
+    def probabilities(self, outputs: Tensor) -> Tensor:
+        return (outputs.double() + self._unsampled).softmax(dim=1)
+
+    def validation(self, outputs: Tensor, labels: Tensor) -> Validation:
+        return Validation(len(labels), int((self.predictions(outputs) == labels).sum()))
+
+    def sums(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        """The confusion matrix, and for each class a histogram of its log-odds on other rows and its own."""
+        classes = self._classes
+        confusion = torch.bincount(labels * classes + self.predictions(outputs), minlength=classes**2)
+        # Bins of equal width in log-odds keep confident predictions apart; bins of probability would not.
+        position = (self.probabilities(outputs).logit().nan_to_num() / LOG_ODDS_RANGE + 1) / 2
+        bins = (position * BINS).clamp(0, BINS - 1).long()
+        histogram = torch.arange(classes) * 2 + nn.functional.one_hot(labels, classes)
+        ranks = torch.bincount((histogram * BINS + bins).flatten(), minlength=classes * 2 * BINS)
+        return {"confusion": confusion.view(classes, classes), "ranks": ranks.view(classes, 2, BINS)}
+
+    @property
+    def specs(self) -> Specs:
+        return {
+            "confusion": TensorSpec("int64", (self._classes, self._classes)),
+            "ranks": TensorSpec("int64", (self._classes, 2, BINS)),
+        }
+
+    def rows_in(self, sums: Tensors) -> float | None:
+        confusion, ranks = sums["confusion"].double(), sums["ranks"].double()
+        consistent = (
+            confusion.min() >= 0
+            and ranks.min() >= 0
+            and (ranks.sum(dim=(1, 2)) == confusion.sum()).all()
+            and (ranks[:, 1].sum(dim=1) == confusion.sum(dim=1)).all()
+        )
+        return float(confusion.sum()) if consistent else None
+
+    def scores(self, sums: Tensors) -> Scores:
+        """Accuracy, and macro averages over the classes that occur as a label or as a prediction."""
+        confusion = sums["confusion"].double()
+        hits, actual, predicted = confusion.diagonal(), confusion.sum(dim=1), confusion.sum(dim=0)
+        occurring = actual + predicted > 0
+        scores: Scores = {
+            "accuracy": float(hits.sum() / actual.sum()),
+            "precision": float((hits / predicted.clamp(min=1))[occurring].mean()),
+            "recall": float((hits / actual.clamp(min=1))[occurring].mean()),
+            "f1": float((2 * hits / (actual + predicted))[occurring].mean()),
+            "auc": _auc(sums["ranks"].double()),
+        }
+        if self.target.benign is not None:
+            attack = torch.arange(self._classes) != self.target.benign
+            named = float(actual[attack].sum() + predicted[attack].sum())
+            scores["attack_f1"] = 2 * float(confusion[attack][:, attack].sum()) / named if named else None
+        return scores
+
+    def details(self, sums: Tensors) -> dict[str, Any]:
+        return {"confusion": sums["confusion"].tolist()}
+
+
+def _auc(ranks: Tensor) -> float | None:
+    """One class against the rest, averaged. A pair within one bin counts as a tie."""
+    negatives, positives = ranks.unbind(dim=1)
+    wins = (positives * (negatives.cumsum(dim=1) - negatives / 2)).sum(dim=1)
+    pairs = positives.sum(dim=1) * negatives.sum(dim=1)
+    return float((wins / pairs)[pairs > 0].mean()) if pairs.any() else None
