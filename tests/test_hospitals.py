@@ -180,7 +180,7 @@ def test_the_baselines_use_the_same_splits(fed):
     )
     assert not own.equals(south.predict(tests))
     assert "site's folder" in fed.command("predict", "run/method=local", "sites/north.csv").ends(2).log
-    assert "only in bench" in fed.command("serve", "--method=pooled").ends(2).log
+    assert "only in bench and simulate" in fed.command("serve", "--method=pooled").ends(2).log
 
 
 def test_a_model_file_runs_no_code_by_itself(fed):

@@ -101,6 +101,10 @@ def test_sums_are_exact_for_ordinary_values(seed):
         ("kennung", np.random.default_rng(0).integers(10**8, 10**9, 200), False),
         ("firstName", ["Ann", "Bo"] * 100, False),
         ("notes", ["seen by Dr X", "none"] * 100, False),
+        ("patient_code", [f"M{n % 25}" for n in range(200)], False),
+        ("wer", [f"Person {n // 8}" for n in range(200)], False),
+        ("PID", np.arange(200) % 2, True),
+        ("ticked", [1, None] * 100, True),
         ("admission_type_id", np.arange(200) % 4, True),
         ("body mass index", np.linspace(18, 40, 200), True),
         ("lipid", np.arange(200) % 50, True),
@@ -129,6 +133,11 @@ def test_codes_and_words_in_one_column_become_categories():
         (lambda f: f.assign(diagnosis=f.age % 2), Mismatch, "'diagnosis' has the classes 0, 1"),
         (lambda f: f.assign(diagnosis=f.diagnosis.str[0]), Mismatch, "classes B, H, M"),
         (lambda f: f.assign(diagnosis=f["Patient ID"]), BadData, "too many different values"),
+        (
+            lambda f: f.assign(diagnosis=["Healthy, see Mrs P3-1 of ward 12 today", *f.diagnosis[1:]]),
+            BadData,
+            "a remark",
+        ),
         (lambda f: f.assign(city=["AA", "Aa", "aa", "aa"] * 50), BadData, "only in letter case"),
     ],
 )

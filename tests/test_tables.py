@@ -181,3 +181,36 @@ def test_written_text_stays_text_and_reads_back(tmp_path):
     assert output.getvalue().split() == ["'=name", "'=HYPERLINK(1)", "'+ve", "-1", "-", "'@x", "a\\x1b[2Jb"]
     (tmp_path / "f.csv").write_text(output.getvalue())
     assert read_table(tmp_path / "f.csv", Reading())["=name"].codes_in(values)[:5].tolist() == [0, 1, 2, 3, 4]
+
+
+def column_in(tmp_path, text, name="x"):
+    (tmp_path / "f.csv").write_text(text)
+    return read_table(tmp_path / "f.csv", Reading())[name]
+
+
+@pytest.mark.parametrize(
+    ("text", "numbers"),
+    [
+        ('meds,x,y\n"1,2",1.025,0.5\n3,1.010,0.25\n', [1.025, 1.01]),
+        ("x,y\n70.5 kg,a\n81 KG,b\n", [70.5, 81]),
+        ("x,y\n-,a\nunknown,b\n", [np.nan, np.nan]),
+        ("x,y\n12.5%,a\n(3),b\n", "per cent sign"),
+        ('meds,x\n"1,2",1.025\n3,1.010\n', "decimals or thousands"),
+        ('x,y,z\n1,"big,2\n2,b,3\n3,5" x,4\n4,c,5\n', "never closed"),
+        ("x,y,z\n1,2,3\nJo Smith;2;3\n4,5,6\n", "row of 1 cells"),
+    ],
+)
+def test_odd_numbers_are_read_rightly_or_not_at_all(tmp_path, text, numbers):
+    if isinstance(numbers, str):
+        with pytest.raises(BadData, match=numbers):
+            column_in(tmp_path, text).numbers()
+    else:
+        np.testing.assert_array_equal(column_in(tmp_path, text).numbers(), numbers)
+
+
+@pytest.mark.parametrize("pattern", ["{:08}", "1{:06}", "2024010112000{:05}"])
+def test_the_ids_of_a_large_file_are_written_as_they_were_read(tmp_path, monkeypatch, pattern):
+    monkeypatch.setattr(grid, "LARGE_CELLS", 0)
+    text, output = "x\n" + "".join(pattern.format(number) + "\n" for number in range(3000)), io.StringIO()
+    write_csv(output, [column_in(tmp_path, text)])
+    assert output.getvalue() == text

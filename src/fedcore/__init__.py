@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING
 from fedcore.errors import FedcoreError
 
 if TYPE_CHECKING:
+    from fedcore.api import simulate
     from fedcore.launch.external import join
     from fedcore.predicting import load
 
-__all__ = ["FedcoreError", "join", "load"]
+__all__ = ["FedcoreError", "join", "load", "simulate"]
 
 # Importing torch takes seconds, which `fedcore --help` should not pay.
-_HOMES = {"join": "fedcore.launch.external", "load": "fedcore.predicting"}
+_HOMES = {"join": "fedcore.launch.external", "load": "fedcore.predicting", "simulate": "fedcore.api"}
 
 
 def __getattr__(name: str) -> object:

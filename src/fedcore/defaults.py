@@ -7,9 +7,9 @@ GENERATED = ("digits", "synthetic")
 
 # A sync run whose rate decays also gets momentum at the server; see `server_step_for`.
 _SETTLING = {"lr_decay": 1.0}
-_TABLE = _SETTLING | {"lr": 0.05, "penalty": 10.0, "balance": 0.25}
+_TABLE = _SETTLING | {"lr": 0.05, "penalty": 5.0, "balance": 0.25}
 _IMAGES = _SETTLING | {"model": "cnn", "lr": 0.02, "epochs": 1, "batch_size": 32}
-_GRAPHS = _SETTLING | {"model": "gin", "lr": 0.02, "epochs": 1}
+_GRAPHS = _SETTLING | {"model": "gin", "rounds": 150, "lr": 0.01, "epochs": 1, "batch_size": 32}
 
 DEFAULTS: dict[str, dict[str, Any]] = {
     "digits": {"lr": 0.25, "batch_size": 16},

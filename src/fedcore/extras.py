@@ -4,7 +4,11 @@ import importlib.util
 
 from fedcore.errors import Refused
 
-MODULES = {"graph": ["torch_geometric"], "molecules": ["torch_geometric", "rdkit"]}
+MODULES = {
+    "graph": ["torch_geometric"],
+    "molecules": ["torch_geometric", "rdkit"],
+    "cluster": ["distributed"],
+}
 
 
 def require(extra: str) -> None:

@@ -4,7 +4,8 @@ import math
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -34,12 +35,15 @@ METHODS: dict[str, dict[str, Any]] = {
 }
 
 # Options that name columns. Each may be repeated, which makes a list and not a comparison.
-LISTS = ("drop", "category")
+LISTS = ("drop", "category", "number")
 COLUMNS = ("target", "event", "site_column", *LISTS)
 DATA_OPTIONS = frozenset({"data", "task", "image_size", "partition", "clients", "seed", *COLUMNS})
 
 # The options that run at the sites. If one names a file, each site must name its own copy.
 SITE_CODE = ("model", "local", "partition")
+
+SIMULATION_ONLY = ("bandwidth", "availability", "trace")
+EXPERIMENT_ONLY = ("speeds", "dropout", "attack", *SIMULATION_ONLY)
 
 # How long and for whom the server waits. An operator may change these when resuming a run.
 ADJUSTABLE = frozenset({"deadline", "quorum", "patience", "max_examples"})
@@ -67,6 +71,7 @@ class Job(BaseModel):
     site_column: str | None = _option(None, "The column that names each row's site.")
     drop: tuple[str, ...] = _option((), "A column to leave out. Repeat it for each.")
     category: tuple[str, ...] = _option((), "A column of codes to treat as categories. Repeat it for each.")
+    number: tuple[str, ...] = _option((), "A column of numbers to keep, though it looks like an identifier.")
     balance: float = _option(
         0.0,
         "Predict as if no class had less than this share of the commonest's rows.  [default: by data]",
@@ -122,7 +127,14 @@ class Job(BaseModel):
     goal: float | None = _option(
         None, "An accuracy, R2 or C-index; the result says when it was reached.", gt=0, le=1
     )
-    speeds: str | None = _option(None, "How fast the sites are, in bench.  [default: lognormal:sigma=1]")
+    speeds: str | None = _option(None, "How fast the devices are.  [default: lognormal:sigma=1]")
+    bandwidth: str | None = _option(
+        None, "Their links, such as lognormal:down=20,up=5.  [default: unlimited]"
+    )
+    availability: str | None = _option(None, "When they are online, such as exponential:on=60,off=60.")
+    trace: str | None = _option(None, "A table with a device in each row.")
+    dropout: float = _option(0.0, "The chance that a device drops a task.", ge=0, lt=1)
+    attack: str | None = _option(None, "What some clients do, such as sign-flip:share=0.2.")
 
     def differences(self, other: "Job") -> list[str]:
         """The options that make `other` another job, as opposed to the same one adjusted."""
@@ -130,6 +142,24 @@ class Job(BaseModel):
 
     def to_toml(self) -> str:
         return tomli_w.dumps({"format": FORMAT, **self.model_dump(exclude_none=True)})
+
+
+class Repeats(BaseModel):
+    """How an experiment is carried out, as opposed to what it is."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    seeds: int = Field(1, ge=1, le=10_000)
+    workers: int | None = Field(None, ge=1, le=1024)
+    cluster: str | None = None
+
+    @classmethod
+    def take_from(cls, values: dict[str, list[Any]]) -> "Repeats":
+        given = {name: values.pop(name) for name in cls.model_fields if name in values}
+        if repeated := [name for name in given if len(given[name]) > 1]:
+            raise Refused(f"Give {flag(repeated[0])} once.")
+        with _refusing():
+            return cls(**{name: value for name, (value,) in given.items() if value is not None})
 
 
 def make_job(settings: Mapping[str, Any]) -> Job:
@@ -164,9 +194,9 @@ def _tidied(key: str, value: Any) -> Any:
     """Names may be typed in any letter case. Paths and parameters are left as they are."""
     if key in LISTS and isinstance(value, str):
         return (value,)
-    if key == "data" and isinstance(value, os.PathLike):
+    if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if not isinstance(value, str) or key in ("init", *COLUMNS) or names_a_file(value):
+    if not isinstance(value, str) or key in ("init", "trace", *COLUMNS) or names_a_file(value):
         return value
     if key == "data" and value.partition(":")[0].strip().lower() not in DEFAULTS:
         return value
@@ -175,8 +205,14 @@ def _tidied(key: str, value: Any) -> Any:
 
 
 def _validate(settings: Mapping[str, Any]) -> Job:
-    try:
+    with _refusing():
         return Job(**settings)
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
     except ValidationError as error:
         first = error.errors()[0]
         key, value = str(first["loc"][0]), first["input"]
@@ -184,6 +220,15 @@ def _validate(settings: Mapping[str, Any]) -> Job:
         if first["type"] == "literal_error":
             advice = suggest(str(value), re.findall(r"'(.*?)'", first["msg"]))
         raise Refused(f"{flag(key)} cannot be {value!r}. {advice}") from None
+
+
+def options_from(job_file: Path | None, overrides: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """The values of each option that is set. More than one makes a comparison."""
+    values: dict[str, list[Any]] = {}
+    for key, given in {**(read_job_file(job_file) if job_file else {}), **overrides}.items():
+        is_several = isinstance(given, (list, tuple, range)) and len(given) and key not in LISTS
+        values[key] = [v for n, v in enumerate(given) if v not in given[:n]] if is_several else [given]
+    return values
 
 
 def read_job_file(path: Path) -> dict[str, Any]:

@@ -136,6 +136,16 @@ class Layout:
                 start += size
         return segments
 
+    def change(self, trained: Tensors, start: Tensors) -> Tensor:
+        """Of the trainable entries."""
+        return self.widen_role(trained, "trainable") - self.widen_role(start, "trainable")
+
+    def changed_by(self, delta: Tensor, start: Tensors, buffers: Tensors) -> dict[str, Tensor]:
+        """The inverse of `change`, with the other entries from `buffers`."""
+        return self.narrow(
+            self.widen(buffers)._replace(trainable=self.widen_role(start, "trainable") + delta)
+        )
+
     def frozen_digest(self, state: Tensors) -> str:
         """A fingerprint by which two machines learn that frozen weights need not travel."""
         digest = xxhash.xxh3_128()

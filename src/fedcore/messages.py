@@ -160,6 +160,7 @@ class Failure(Message):
     type: Literal["failure"] = "failure"
     task: int
     reason: Reason
+    dropped_out: bool = False  # in an experiment: nothing went wrong, but there will be no answer
 
 
 class Rejection(Message):

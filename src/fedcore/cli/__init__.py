@@ -16,6 +16,7 @@ COMMANDS = {
     "serve": "Coordinate a federation.",
     "join": "Take part as one site.",
     "bench": "Run a server and its sites on this machine, and report.",
+    "simulate": "Run the same job on a virtual clock: repeatable, with any number of clients.",
     "predict": "Predict from a raw file, with a saved model.",
     "data": "Download a public set, or split a set into one folder for each client.",
     "certs": "Make, list and revoke identities.",

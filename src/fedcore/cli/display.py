@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, Self
@@ -88,6 +89,24 @@ class RunDisplay(PlainDisplay):
 
     def show_round(self, event: Mapping[str, Any]) -> None:
         self.say(f"round {event['round']}/{self.job.rounds}  {describe_scores(event)}  {event['time']:.1f} s")
+
+
+class SimulationDisplay(RunDisplay):
+    """A line a second. Devices that come and go are part of the experiment, so they are no news."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job, lambda _: [], quiet_joins=True)
+        self._next_line = {"round": 0.0, "rejected": 0.0, "unchanged": 0.0}
+
+    def show(self, event: Mapping[str, Any]) -> None:
+        kind = event["event"]
+        if kind == "simulating":
+            self.say(f"Simulating {plural(self.job.clients, 'client')} ({describe_job(self.job)}).")
+        elif kind in self._next_line and (now := time.monotonic()) >= self._next_line[kind]:
+            self._next_line[kind] = now + 1
+            super().show(event)
+        elif kind in ("prepared", "warning"):
+            super().show(event)
 
 
 def display_for(job: Job, instructions: Instructions, *, quiet_joins: bool = False) -> RunDisplay:

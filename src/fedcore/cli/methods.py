@@ -13,10 +13,11 @@ from fedcore.text import flag
 def methods() -> None:
     """List every method and piece, with its parameters' defaults and its paper."""
     from fedcore.aggregation import AGGREGATORS, SERVER_STEPS, STALENESS
+    from fedcore.attacks import ATTACKS
     from fedcore.data import DATASETS, PARTITIONS
-    from fedcore.launch.speeds import SPEEDS
     from fedcore.models import MODELS
     from fedcore.selection import SELECTORS
+    from fedcore.sim.devices import AVAILABILITIES, BANDWIDTHS, SPEEDS
     from fedcore.training import LOCAL_RULES
 
     presets = [
@@ -24,7 +25,7 @@ def methods() -> None:
     ]
     _section("method", presets)
     slots: list[Slot[Any]] = [AGGREGATORS, SERVER_STEPS, STALENESS, SELECTORS, LOCAL_RULES]
-    for slot in [*slots, MODELS, DATASETS, PARTITIONS, SPEEDS]:
+    for slot in [*slots, MODELS, DATASETS, PARTITIONS, SPEEDS, BANDWIDTHS, AVAILABILITIES, ATTACKS]:
         rows = []
         for name, source in sorted(slot.pieces.items()):
             settings = ",".join(

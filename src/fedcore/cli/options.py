@@ -9,7 +9,7 @@ from typing import Any, TypeVar, get_args
 import click
 
 from fedcore.errors import Refused
-from fedcore.job import LISTS, Job, read_job_file
+from fedcore.job import Job, Repeats, options_from
 from fedcore.text import flag
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -50,19 +50,15 @@ def job_options(*, without: Collection[str] = ()) -> Callable[[Command], Command
 
 def given_values(job_file: Path | None, flags: Mapping[str, tuple[str, ...]]) -> dict[str, list[Any]]:
     """The values of each option that was set. Flags override the file."""
-    from_file = read_job_file(job_file) if job_file else {}
-    given = from_file | {key: list(dict.fromkeys(typed)) for key, typed in flags.items() if typed}
-    return {
-        key: value if isinstance(value, list) and value and key not in LISTS else [value]
-        for key, value in given.items()
-    }
+    return options_from(job_file, {key: list(typed) for key, typed in flags.items() if typed})
 
 
 def one_job(job_file: Path | None, flags: Mapping[str, tuple[str, ...]]) -> dict[str, Any]:
     values = given_values(job_file, flags)
+    Repeats.take_from(values)
     if repeated := [name for name, given in values.items() if len(given) > 1]:
         command = click.get_current_context().info_name
-        raise Refused(f"{command} runs one job, so give {flag(repeated[0])} once. bench compares several.")
+        raise Refused(f"{command} runs one job, so give {flag(repeated[0])} once. simulate compares several.")
     return {name: given[0] for name, given in values.items()}
 
 

@@ -19,7 +19,7 @@ from fedcore.cli.wording import describe_result
 from fedcore.defaults import GENERATED, sites_bring_their_own, split_data
 from fedcore.errors import Refused
 from fedcore.identity.names import DEFAULT_HOST, DEFAULT_PORT, Address, site_id
-from fedcore.job import EXTERNAL, POOLED, SITE_CODE, Job, make_job
+from fedcore.job import EXPERIMENT_ONLY, EXTERNAL, POOLED, SITE_CODE, Job, make_job
 from fedcore.pieces import names_a_file
 from fedcore.text import flag, plural
 
@@ -27,7 +27,7 @@ EXAMPLES_SHOWN = 4
 
 
 @click.command()
-@job_options(without={"speeds"})
+@job_options(without=EXPERIMENT_ONLY)
 @click.option("--host", default=DEFAULT_HOST, show_default=True, help="The address to bind; 0.0.0.0 for all.")
 @click.option(
     "--port", type=click.IntRange(0, 65535), help=f"[default: as in the sites' files, or {DEFAULT_PORT}]"
@@ -62,9 +62,13 @@ def serve(
     The same command resumes a run that was stopped or crashed.
     """
     settings = one_job(job_file, flags)
+    if unused := [name for name in EXPERIMENT_ONLY if settings.pop(name, None)]:
+        click.echo(f"These sites are real, so the job file's {', '.join(unused)} will not apply.", err=True)
     job = make_job(settings)
     if job.method == POOLED:
-        raise Refused("--method pooled needs every site's rows in one place, so it runs only in bench.")
+        raise Refused(
+            "--method pooled needs every site's rows in one place, so it runs only in bench and simulate."
+        )
     allowed = set(map(site_id, allow))
     if allowed and len(allowed) < (job.quorum or job.clients):
         raise Refused(

@@ -8,7 +8,6 @@ from fedcore.job import Job
 from fedcore.text import listing, plural, printable, sites_named
 
 SCORE_NAMES = {"accuracy": "accuracy", "r2": "R2", "c_index": "C-index"}
-TABLE_SCORES = ("accuracy", "f1", "attack_f1", "r2", "rmse", "c_index")
 
 
 def size(count: float) -> str:
@@ -98,32 +97,14 @@ def _describe_wait(event: Mapping[str, Any]) -> str:
 def describe_result(summary: Mapping[str, Any]) -> str:
     value = summary[summary["score"]]
     score = "" if value is None else f" Test {SCORE_NAMES[summary['score']]} {value:.3f}."
-    lines = [f"Finished {plural(summary['rounds'], 'round')} in {summary['seconds']:.1f} s.{score}"]
-    for site, record in summary["per_client"].items():
+    virtual = (
+        "" if summary["virtual_seconds"] is None else f" ({summary['virtual_seconds']:,.1f} s simulated)"
+    )
+    lines = [f"Finished {plural(summary['rounds'], 'round')} in {summary['seconds']:.1f} s{virtual}.{score}"]
+    for site, record in summary["per_client"].items() if not virtual else ():
         counts = ", ".join(f"{record[key]} {key}" for key in ("late", "missed", "rejected") if record[key])
         if counts and record["updates"] < summary["updates"] / len(summary["per_client"]) / 2:
             lines.append(
                 f"Site {site} had little say: {plural(record['updates'], 'update')} counted ({counts})."
             )
     return "\n".join(map(printable, [*lines[:12], f"The model and the summary are in {summary['folder']}"]))
-
-
-def results_table(summaries: Sequence[Mapping[str, Any]], varied: Sequence[str]) -> str:
-    def number(key: str, form: str) -> list[str]:
-        return ["-" if summary.get(key) is None else form.format(summary[key]) for summary in summaries]
-
-    columns = {name: [str(summary["job"][name]) for summary in summaries] for name in varied} | {
-        **{
-            key: number(key, "{:.3f}")
-            for key in TABLE_SCORES
-            if any(s.get(key) is not None for s in summaries)
-        },
-        "time": number("seconds", "{:.1f} s"),
-        **({"to goal": number("time_to_goal", "{:.1f} s")} if summaries[0]["job"]["goal"] else {}),
-        "per round": number("round_seconds", "{:.3f} s"),
-        "updates": number("updates", "{:,}"),
-        "rejected": number("rejected", "{:,}"),
-        "up": [size(summary["bytes_up"]) for summary in summaries],
-        "down": [size(summary["bytes_down"]) for summary in summaries],
-    }
-    return table([list(columns), *zip(*columns.values(), strict=True)], left=len(varied))

@@ -17,6 +17,7 @@ class SiteChoices:
     local: str | None = None
     partition: str | None = None
     device: str | None = None
+    attack: str | None = None
 
     def applied_to(self, job: Job) -> Job:
         """A server may name built-in pieces. Only the site itself can name a file."""
@@ -32,7 +33,7 @@ class SiteChoices:
                     f"The job uses {flag(option)} {spec}, and a site runs no file that its server names. "
                     f"Get that file, read it, and join with {flag(option)} and its path here."
                 )
-        return job.model_copy(update=own)
+        return job.model_copy(update={"attack": None} | own)
 
 
 def pick_device(name: str) -> torch.device:

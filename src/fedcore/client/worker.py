@@ -1,68 +1,161 @@
-"""A site that trains with the built-in loop."""
+"""The built-in client: a function from (task, state) to (reply, new state), the same under every port."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+from fedcore.attacks import attack_of
 from fedcore.client.choices import pick_device
-from fedcore.client.memory import SiteMemory
 from fedcore.data import Holding, Rows
 from fedcore.job import Job
-from fedcore.layout import Tensors
+from fedcore.layout import Tensors, allocate_all
 from fedcore.messages import Reply, Task, Validation
 from fedcore.models import Binding, build_model
+from fedcore.models.activity import note_step
 from fedcore.preparation import Preparation
 from fedcore.preparing.encoding import encode_holding
 from fedcore.randomness import derive_seed, generator
 from fedcore.training import LOCAL_RULES
 from fedcore.training.evaluation import outputs_for
 from fedcore.training.loop import train
-from fedcore.training.objectives import objective_for
+from fedcore.training.objectives import RowByRow, objective_for
 from fedcore.training.recipe import Recipe
+from fedcore.training.stacked import SEGMENT, Held, Stack, dense_layers
+
+State = dict[str, Any]
+
+# torch has one random generator for the process, so whatever uses it takes turns.
+_seeded = threading.RLock()
+
+
+class Member(NamedTuple):
+    """One site's rows, encoded."""
+
+    name: str
+    train: Rows
+    validation: Rows
+    test: Rows
+    attacks: bool
+
+
+class Order(NamedTuple):
+    member: Member
+    task: Task
+    weights: Tensors  # only read
+    state: State
+
+
+class Outcome(NamedTuple):
+    reply: Reply
+    tensors: Tensors
+    state: State
 
 
 class Worker:
-    def __init__(
-        self, site: str, job: Job, preparation: Preparation, holding: Holding, memory: SiteMemory
-    ) -> None:
-        self._site, self.job, self.preparation, self._memory = site, job, preparation, memory
-        self._model = build_model(job.model, preparation, job.seed).to(pick_device(job.device))
-        self._objective = objective_for(preparation.target)
-        self.rule = LOCAL_RULES.build(job.local)
-        encoded = encode_holding(holding, preparation, generator(job.seed, "sample", site))
-        self._train, self._validation, self._test = (rows.for_model(self._model) for rows in encoded)
+    """It holds one model, and can answer for any site."""
+
+    def __init__(self, job: Job, preparation: Preparation) -> None:
+        self.job, self.preparation, self.device = job, preparation, pick_device(job.device)
+        with _seeded:
+            self._model = build_model(job.model, preparation, job.seed).to(self.device)
+        self._objective, self._attack = objective_for(preparation.target), attack_of(job)
+        self._rule = LOCAL_RULES.build(job.local)
         self.binding = Binding(self._model)
-        self.examples = len(self._train)
+        is_simple = job.optimizer == "sgd" and self._rule.only_pulls and not preparation.inputs.augment
+        can_stack = is_simple and isinstance(self._objective, RowByRow)
+        self._layers = dense_layers(self._model, self.binding.layout) if can_stack else None
 
-    def load(self, task: Task, weights: Tensors) -> None:
-        """Make the model this site's version of the global one."""
+    @property
+    def stacks(self) -> bool:
+        """Whether sites that have one recipe can train together, and other threads beside them."""
+        return self._layers is not None
+
+    def enrol(self, name: str, holding: Holding, *, attacks: bool = False) -> Member:
+        train, *others = encode_holding(holding, self.preparation, generator(self.job.seed, "sample", name))
+        if attacks:
+            train = self._attack.poison(train, self.preparation, derive_seed(self.job.seed, "poison", name))
+        train, validation, test = (rows.for_model(self._model) for rows in (train, *others))
+        return Member(name, train, validation, test, attacks)
+
+    def recipe(self, task: Task, examples: int) -> Recipe:
+        all_rows = self.preparation.rows or examples * self.job.clients
+        return Recipe.of(self.job, task.round, examples, all_rows if self._rule.shares else examples)
+
+    def load(self, weights: Tensors, state: State) -> None:
+        """Make the model a site's version of the global one."""
         self.binding.load(weights)
-        self.rule.state = self._memory.recall(task)
-        self.rule.receive(self._model)
+        self._rule.state = dict(state)
+        self._rule.receive(self._model)
 
-    def answer(self, task: Task, weights: Tensors, withdrawn: Callable[[], bool]) -> tuple[Reply, Tensors]:
-        """The reply to a training or evaluation task. It reuses the memory of `weights`."""
-        self.load(task, weights)
-        if task.kind == "evaluate":
-            outputs = outputs_for(self._model, self._test, self.preparation.outputs)
-            return Reply(task=task.id), self._objective.sums(outputs, self._test.labels.cpu())
-        before = self._validate(self._validation)
-        all_rows = self.preparation.rows or self.examples * self.job.clients
-        recipe = Recipe.of(
-            self.job, task.round, self.examples, all_rows if self.rule.shares else self.examples
+    def answer(self, orders: Sequence[Order], withdrawn: Callable[[], bool] = lambda: False) -> list[Outcome]:
+        """To stack, the orders must have one recipe, and come largest first."""
+        if self._layers and orders[0].task.kind == "train":
+            return self._train_together(self._layers, orders, withdrawn)
+        with _seeded:
+            return [
+                self._train(o, withdrawn) if o.task.kind == "train" else self._evaluate(o) for o in orders
+            ]
+
+    def _evaluate(self, order: Order) -> Outcome:
+        self.load(order.weights, order.state)
+        test = order.member.test
+        sums = self._objective.sums(
+            outputs_for(self._model, test, self.preparation.outputs), test.labels.cpu()
         )
-        seed = derive_seed(self.job.seed, "train", self._site, task.turn)
-        metrics = {
-            "loss": train(self._model, self._train, self._objective, recipe, self.rule, seed, withdrawn)
-        }
-        if (after := self._validate(self._validation)) and after.rows:
-            metrics[self._objective.score] = after.correct / after.rows
-        self.rule.keep(self._model)
-        self._memory.file(task, self.rule.state)
-        reply = Reply(task=task.id, examples=self.examples, metrics=metrics, validation=before)
-        return reply, self.binding.dump(into=weights) if self.rule.shares else weights
+        sums |= self._attack.measure(self._model, test, self.preparation)
+        return Outcome(Reply(task=order.task.id), sums, order.state)
+
+    def _train(self, order: Order, withdrawn: Callable[[], bool]) -> Outcome:
+        rows, rule = order.member.train, self._rule
+        self.load(order.weights, order.state)
+        before = self._validate(order.member.validation)
+        recipe = self.recipe(order.task, len(rows))
+        loss = train(self._model, rows, self._objective, recipe, rule, self._seed(order), withdrawn)
+        after = self._validate(order.member.validation)
+        rule.keep(self._model)
+        trained = self.binding.dump(allocate_all(self.binding.layout.moving)) if rule.shares else None
+        sent = trained or {name: tensor.clone() for name, tensor in order.weights.items()}
+        return self._outcome(order._replace(state=rule.state), sent, loss, before, after)
 
     def _validate(self, rows: Rows) -> Validation | None:
         if not len(rows):
             return None
-        return self._objective.validation(
-            outputs_for(self._model, rows, self.preparation.outputs), rows.labels.cpu()
+        outputs = outputs_for(self._model, rows, self.preparation.outputs)
+        return self._objective.validation(outputs, rows.labels.cpu())
+
+    def _train_together(
+        self, layers: list[str], orders: Sequence[Order], withdrawn: Callable[[], bool]
+    ) -> list[Outcome]:
+        objective, rows = self._objective, [order.member.train for order in orders]
+        assert isinstance(objective, RowByRow)
+
+        def is_withdrawn() -> bool:
+            note_step()
+            return withdrawn()
+
+        stack = Stack(layers, self.binding.layout, [order.weights[SEGMENT] for order in orders], self.device)
+        held = Held.of([order.member.validation for order in orders])
+        before = stack.validate(held, objective)
+        recipe, seeds = self.recipe(orders[0].task, len(rows[0])), list(map(self._seed, orders))
+        losses = stack.train(rows, objective, recipe, self._rule, seeds, is_withdrawn)
+        trained = ({SEGMENT: flat} for flat in stack.flat())
+        return list(map(self._outcome, orders, trained, losses, before, stack.validate(held, objective)))
+
+    def _seed(self, order: Order) -> int:
+        return derive_seed(self.job.seed, "train", order.member.name, order.task.turn)
+
+    def _outcome(
+        self, order: Order, trained: Tensors, loss: float, before: Validation | None, after: Validation | None
+    ) -> Outcome:
+        metrics, examples = {"loss": loss}, len(order.member.train)
+        if after and after.rows:
+            metrics[self._objective.score] = after.correct / after.rows
+        if order.member.attacks:
+            layout, examples = self.binding.layout, self._attack.claim(examples)
+            delta = self._attack.forge(layout.change(trained, order.weights), self._seed(order))
+            trained = layout.changed_by(delta, order.weights, trained)
+        return Outcome(
+            Reply(task=order.task.id, examples=examples, metrics=metrics, validation=before),
+            trained,
+            order.state,
         )

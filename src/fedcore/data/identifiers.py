@@ -11,13 +11,17 @@ _WHO = (
     "patient|pat|pt|subject|person|participant|individual|customer|client|member|user|employee|student|"
     "account|record|medical record|case|encounter|sample|row|serial|nhs|hospital|social security|passport"
 )
+_ONE = (
+    rf"({_WHO}|lesion) ?(id|identifier|no|nr|nbr|num|number|code|key|ref|name)|id ({_WHO})|"
+    r"id|pid|mrn|ssn|patient|(patienten|fall|versicherten) ?(nummer|nr|id)"
+)
 _ALWAYS = re.compile(
-    rf"(({_WHO}) ?(id|identifier|no|nr|nbr|num|number|name|key|ref)|id|pid|uid|uuid|guid|mrn|ssn|patient|"
-    r"rownames|unnamed \d+|name|(first|last|full|given|family|middle|sur|fore) ?name)"
+    rf"{_ONE}|uid|uuid|guid|rownames|unnamed \d+|"
+    r"(first|last|full|given|family|middle|sur|fore|vor|nach)? ?name"
 )
 # 'admission type id' with eight values, or 'phone' with yes and no, are ordinary columns.
 _IF_VARIED = re.compile(
-    r"(.* )?(id|identifier|uid|uuid|mrn|ssn|ip|e ?mail|(tele)?phone( number)?|address|zip( ?code)?|"
+    r"(.* )?(id|identifier|uid|uuid|mrn|ssn|ip|e ?mail|(tele)?phone( number)?|address|street|zip( ?code)?|"
     r"post(al)? ?code|iban|url)|index|no|nr|num|number|subject|participant|person|customer|case|record|row"
 )
 _PROSE = re.compile(r"(.* )?(comment|note|remark|narrative|free ?text)s?")
@@ -25,6 +29,7 @@ _PROSE = re.compile(r"(.* )?(comment|note|remark|narrative|free ?text)s?")
 VARIED = 20
 LONG_NUMBER = 10**7
 FEWEST_TO_JUDGE = 30
+MOST_VISITS = 50
 
 
 def _words(name: str) -> str:
@@ -34,7 +39,9 @@ def _words(name: str) -> str:
 def is_named_identifier(column: Column) -> bool:
     words = _words(column.name)
     if _ALWAYS.fullmatch(words):
-        return True
+        return not (numbers := _whole_numbers(column)).size or bool(
+            numbers.max() > 1
+        )  # PID is also a disease
     if not _IF_VARIED.fullmatch(words) or (column.kind != "text" and not _whole_numbers(column).size):
         return False
     return len(np.unique(column.values)) > min(VARIED, max(2, len(column) / 2))
@@ -64,6 +71,15 @@ def _whole_numbers(column: Column) -> Indices:
     return numbers if (numbers == np.floor(numbers)).all() else numbers[:0]  # type: ignore[return-value]
 
 
+def runs_in_blocks(column: Column) -> bool:
+    """Text whose many values each fill one short run of rows, as a name does in a list of visits."""
+    if column.kind != "text":
+        return False
+    runs = 1 + np.count_nonzero(np.diff(column.values))
+    is_short = max(VARIED, len(column) / MOST_VISITS) < runs <= len(column) / 2
+    return bool(is_short and runs <= 1.1 * len(np.unique(column.values)))
+
+
 def subjects(table: Table) -> Indices | None:
     """Which rows are about the same patient or thing, if an identifier repeats. Its coarsest one decides."""
     found = None
@@ -71,14 +87,12 @@ def subjects(table: Table) -> Indices | None:
         codes = column.levels().codes
         lone = codes < 0
         codes[lone] = codes.max() + 1 + np.arange(lone.sum())
-        if VARIED <= codes.max() + 1 < (len(table) if found is None else found.max() + 1):
+        if 1 < codes.max() + 1 < (len(table) if found is None else found.max() + 1):
             found = codes
     return found
 
 
 def _may_group(column: Column) -> bool:
     words = _words(column.name)
-    names_one = re.fullmatch(
-        rf"(?!hospital)(({_WHO}) ?(id|no|nr|nbr|number)?|lesion id|id|pid|mrn|ssn)", words
-    )
-    return bool(names_one) and is_named_identifier(column)
+    names_one = re.fullmatch(rf"(?!hospital)({_ONE}|subject|participant|(full )?name)", words)
+    return is_named_identifier(column) if names_one else runs_in_blocks(column)

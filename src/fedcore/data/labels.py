@@ -11,7 +11,7 @@ from fedcore.tables import Column, name_key
 from fedcore.tables.column import Floats, Indices
 from fedcore.tables.spelling import quoted
 
-FEW_CLASSES = 10  # up to this many whole numbers are classes; more are a quantity
+FEW_CLASSES = 10  # up to this many numbers are classes; more are a quantity
 STRATA = 10
 
 _NAMES_A_CLASS = re.compile(r"(.* )?(label|class|category|code)")
@@ -28,7 +28,9 @@ def holds_codes(column: Column, most: int) -> bool:
     if len(np.unique(numbers[: 100 * most])) > most + 1:
         return False
     distinct = np.unique(numbers[~np.isnan(numbers)])
-    return len(distinct) <= 2 or (len(distinct) <= most and bool((distinct == np.floor(distinct)).all()))
+    return len(distinct) <= min(FEW_CLASSES, max(2, len(numbers) // 10)) or (
+        len(distinct) <= most and bool((distinct == np.floor(distinct)).all())
+    )
 
 
 def holds_classes(target: Column) -> bool:
@@ -39,20 +41,21 @@ def holds_classes(target: Column) -> bool:
 def events(column: Column) -> Floats:
     """1 where the event happened, 0 where the row is censored, and NaN for a gap."""
     levels = column.levels()
-    for key, spelling in zip(levels.keys, levels.spellings, strict=True):
+    keys = [key.partition(":")[0] for key in levels.keys]  # cBioPortal writes 1:DECEASED
+    for key, spelling in zip(keys, levels.spellings, strict=True):
         if key not in _EVENTS:
             raise BadData(
                 f"Column {quoted(column.name)} has {quoted(spelling)}. "
                 "Write 1 where the event happened, and 0 where the row is censored.",
                 f"its column {quoted(column.name)} holds values other than 0 and 1",
             )
-    flags: Floats = np.array([*(_EVENTS[key] for key in levels.keys), np.nan])[levels.codes]
+    flags: Floats = np.array([*(_EVENTS[key] for key in keys), np.nan])[levels.codes]
     return flags
 
 
 def is_labelled(samples: Samples) -> NDArray[np.bool_]:
     target, event = samples.table[samples.roles.target], samples.roles.event
-    if target.kind == "text" or target.problem:
+    if target.kind == "text":
         labelled: NDArray[np.bool_] = target.levels().codes >= 0
     else:
         labelled = ~np.isnan(target.numbers(target.kind))
@@ -65,8 +68,8 @@ def strata(samples: Samples) -> Indices:
         return np.zeros(len(samples), np.int64)
     target = samples.table[samples.roles.target]
     if samples.roles.event:
-        return (events(samples.table[samples.roles.event]) == 1).astype(np.int64)
-    if target.kind == "text" or target.problem:
+        return np.where(events(samples.table[samples.roles.event]) == 1, 1, 0)
+    if target.kind == "text":
         levels = target.levels()
         ranks: Indices = np.argsort(np.argsort(levels.keys))[levels.codes]
         return ranks

@@ -56,9 +56,12 @@ def _with_roles(samples: Samples, dataset: Dataset, job: Job, unlabelled: bool) 
             f"It has {listing((column.name for column in table), most=30)}.",
             "the job names no --target",
         )
+    if target and job.task == "classification" and table[target].problem:  # then its numbers are only names
+        table = table.adding(replace(table[target], kind="text", problem=None))
     event, site = job.event or dataset.event, job.site_column or table.first_of(dataset.site_columns)
     return replace(
         samples,
+        table=table,
         roles=Roles(
             table[target].name if target else "", event and table[event].name, site, fold_column(table)
         ),

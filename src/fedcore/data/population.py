@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,9 @@ from fedcore.data.labels import strata
 from fedcore.data.loading import load
 from fedcore.data.partitions import NATURAL, PARTITIONS
 from fedcore.data.samples import Holding, Samples, fingerprint, stacked_samples
-from fedcore.data.splits import split
+from fedcore.data.splits import dealt_to_training, split
 from fedcore.errors import Refused
-from fedcore.job import Job, make_job
+from fedcore.job import POOLED, Job, make_job
 from fedcore.pieces import Blame
 from fedcore.randomness import generator
 from fedcore.tables import Reading
@@ -41,13 +42,22 @@ class Population(ABC):
     def holding(self, share: int) -> Holding:
         return hold(self.samples(share), self.job.seed, self.names[share])
 
+    def as_trained(self, share: int) -> Holding:
+        """The site's own holding, unless the job is the pooled baseline."""
+        return self._pooled[share] if self.job.method == POOLED else self.holding(share)
+
+    def training_rows(self, share: int) -> int | None:
+        """If that is known without the rows themselves."""
+        return None
+
     def together(self) -> tuple[Samples, list[Indices]]:
         """All rows, and which are each site's."""
         parts = [self.samples(share) for share in range(self.job.clients)]
         ends = np.cumsum(list(map(len, parts)))
         return stacked_samples(parts, self.job.data), np.split(np.arange(ends[-1]), ends[:-1])
 
-    def pooled(self) -> list[Holding]:
+    @cached_property
+    def _pooled(self) -> list[Holding]:
         """The first site has every site's training and validation rows. Each keeps its own test rows."""
         whole, shares = self.together()
         splits = [[rows[part] for part in self.holding(share)[1:]] for share, rows in enumerate(shares)]
@@ -86,6 +96,11 @@ class _Generated(Population):
 
     def samples(self, share: int) -> Samples:
         return self._recipe.site(self.job.seed, share)
+
+    def training_rows(self, share: int) -> int | None:
+        return (
+            None if self.job.method == POOLED else dealt_to_training(self._recipe.size(self.job.seed, share))
+        )
 
 
 class SharedSet:
@@ -172,8 +187,12 @@ class Shelf:
         self._reading = reading
         self._last: tuple[object, SharedSet] | None = None
 
+    @staticmethod
+    def key(job: Job) -> object:
+        return job.data, job.target, job.event, job.site_column, job.image_size
+
     def open(self, job: Job) -> SharedSet:
-        key = job.data, job.target, job.event, job.site_column, job.image_size
+        key = self.key(job)
         if not self._last or self._last[0] != key:
             self._last = None  # first, or two sets would be in memory
             self._last = key, SharedSet(job, self._reading)

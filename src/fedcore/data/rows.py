@@ -19,7 +19,7 @@ class Rows:
     labels: Tensor
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return self.labels.shape[0]
 
     @property
     def at_once(self) -> int:
@@ -28,6 +28,19 @@ class Rows:
 
     def features(self, batch: Tensor, *, training: bool = False) -> Tensor:
         return self.inputs[batch]
+
+    def flat(self) -> Tensor:
+        """Every row's features, as a matrix."""
+        return self.inputs
+
+    def gather(self, batch: Tensor, inputs: Tensor, labels: Tensor) -> None:
+        """Write some rows, flat, at the start of the given storage."""
+        batch, count = batch.to(inputs.device), batch.shape[0]
+        self._gather_inputs(batch, inputs[:count])
+        torch.index_select(self.labels, 0, batch, out=labels[:count])
+
+    def _gather_inputs(self, batch: Tensor, inputs: Tensor) -> None:
+        torch.index_select(self.inputs, 0, batch, out=inputs)
 
     def outputs(self, model: nn.Module, batch: Tensor) -> Tensor:
         outputs: Tensor = model(self.features(batch, training=model.training))
@@ -61,6 +74,12 @@ class ImageRows(Rows):
         if training and self.augment:
             images = _augmented(images)
         return images.sub_(self.mean).div_(self.deviation)
+
+    def flat(self) -> Tensor:
+        return self.features(torch.arange(len(self))).flatten(1)
+
+    def _gather_inputs(self, batch: Tensor, inputs: Tensor) -> None:
+        inputs.copy_(self.features(batch).flatten(1))
 
 
 def _augmented(images: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from fedcore.tables import Table
 from fedcore.tables.column import Indices
 
 TRAIN, VALIDATION, TEST = range(3)
+FEWEST_GROUPS = 10  # with fewer, no subject would be left for testing
 FOLDS = {"train": TRAIN, "training": TRAIN, "test": TEST, "testing": TEST} | dict.fromkeys(
     ["val", "valid", "validation"], VALIDATION
 )
@@ -24,7 +25,10 @@ def fold_column(table: Table) -> str | None:
 
 def split(samples: Samples, random: np.random.Generator) -> Holding:
     """The file's own split if it has one. All rows about one subject stay on one side."""
-    folds = deal(strata(samples), subjects(samples.table), random)
+    groups = subjects(samples.table)
+    folds = deal(
+        strata(samples), groups if groups is not None and groups.max() + 1 >= FEWEST_GROUPS else None, random
+    )
     if samples.roles.fold:
         levels = samples.table[samples.roles.fold].levels()
         given = np.array([*(FOLDS[key] for key in levels.keys), TRAIN])[levels.codes]
@@ -48,3 +52,7 @@ def deal(labels: Indices, groups: Indices | None, random: np.random.Generator) -
     place, folds = np.arange(len(labels)) % 10, np.empty(len(labels), np.int64)
     folds[order] = np.select([place == 4, place == 9], [VALIDATION, TEST], TRAIN)
     return folds
+
+
+def dealt_to_training(rows: int) -> int:
+    return rows - (rows + 5) // 10 - rows // 10

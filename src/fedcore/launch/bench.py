@@ -10,26 +10,27 @@ from multiprocessing.queues import SimpleQueue
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fedcore.client.choices import SiteChoices, pick_device
+from fedcore.attacks import attack_of
+from fedcore.client.choices import SiteChoices
 from fedcore.data import Holding
 from fedcore.data.population import Population
-from fedcore.defaults import sites_bring_their_own
 from fedcore.errors import FedcoreError, Refused
 from fedcore.identity.authority import provide_local
 from fedcore.identity.credentials import site_credentials
 from fedcore.identity.names import Address, site_ids
-from fedcore.job import EXTERNAL, POOLED, Job
+from fedcore.job import POOLED, SIMULATION_ONLY, Job
 from fedcore.launch.cores import share_cores
+from fedcore.launch.experiment import check_experiment
 from fedcore.launch.processes import CONTEXT
 from fedcore.launch.server import Venue, serve
 from fedcore.launch.site import BuiltInSite
-from fedcore.launch.speeds import seconds_per_row
 from fedcore.net.dialling import Route
 from fedcore.net.link import Link
 from fedcore.net.listener import allow_open_files
-from fedcore.programs.plan import Plan
+from fedcore.programs.plan import make_plan
 from fedcore.runs import Listener
-from fedcore.text import summarise
+from fedcore.sim.devices import Device, Devices
+from fedcore.text import flag, summarise
 
 MOST_PROCESSES = 16
 
@@ -37,40 +38,35 @@ MOST_PROCESSES = 16
 class _Member(NamedTuple):
     site: str
     holding: Holding
-    seconds_per_row: float
+    device: Device
+    attacks: bool
 
 
 def check_job(job: Job) -> None:
-    if job.model == EXTERNAL:
+    check_experiment(job, "bench")
+    if virtual := [name for name in SIMULATION_ONLY if getattr(job, name)]:
+        raise Refused(f"{flag(virtual[0])} needs the virtual clock. Use simulate, or take it out of the job.")
+    if attack_of(job).colludes:
         raise Refused(
-            "bench runs the sites itself, so it cannot take --model external. Use serve and fedcore.join."
+            f"--attack {job.attack} needs the honest clients' updates, so it runs only in simulate."
         )
-    if sites_bring_their_own(job.data):
-        raise Refused("bench runs the sites itself, so it needs their data. Give --data a path.")
-    pick_device(job.device)
-    seconds_per_row(job)
 
 
 def bench(
-    plan: Plan, population: Population, certs: Path, out: Path | None, workers: int | None, listener: Listener
+    population: Population, certs: Path, out: Path | None, workers: int | None, listener: Listener
 ) -> dict[str, Any]:
-    job = plan.job
-    sites, speeds = site_ids(population.names), seconds_per_row(job)
+    job, sites = population.job, site_ids(population.names)
+    plan, devices, attackers = make_plan(job, names=sites), Devices(job), attack_of(job).attackers(job)
     provide_local(certs, sites, hosts=[])
     for site in sites:
         site_credentials(certs, site)
-    pooled = population.pooled() if job.method == POOLED else None
-    count = 1 if pooled else min(job.clients, workers or MOST_PROCESSES)
+    count = 1 if job.method == POOLED else min(job.clients, workers or MOST_PROCESSES)
     errors: SimpleQueue[FedcoreError] = CONTEXT.SimpleQueue()
     processes: list[BaseProcess] = []
 
     def start(first: int, address: Address, folder: Path) -> None:
         group = [
-            _Member(
-                sites[share],
-                pooled[share] if pooled else population.holding(share),
-                0 if pooled else speeds[share],
-            )
+            _Member(sites[share], population.as_trained(share), devices[share], share in attackers)
             for share in range(first, job.clients, count)
         ]
         process = CONTEXT.Process(target=_host_sites, args=(job, group, address, certs, folder, errors))
@@ -109,12 +105,12 @@ def _host_sites(
         1 if job.method == POOLED else job.clients
     )  # not by processes: the number of threads shows in a model's last bits
     allow_open_files(2 * len(members) + 256)
-    choices = SiteChoices(model=job.model, local=job.local, partition=job.partition)
+    choices = SiteChoices(model=job.model, local=job.local, partition=job.partition, attack=job.attack)
 
-    def take_part(site: str, holding: Holding, speed: float) -> None:
+    def take_part(site: str, holding: Holding, device: Device, attacks: bool) -> None:
         try:
             link = Link(Route(site, certs, address, address.host))
-            BuiltInSite(link, choices, lambda *_: holding, folder, seconds_per_row=speed).take_part()
+            BuiltInSite(link, choices, lambda *_: holding, folder, device=device, attacks=attacks).take_part()
         except Refused as error:
             errors.put(Refused(f"Site {site}: {error}"[:2000]))
         except Exception as error:

@@ -12,7 +12,7 @@ from fedcore.defaults import sites_bring_their_own
 from fedcore.errors import FedcoreError
 from fedcore.identity.authority import provide_local
 from fedcore.identity.gate import Gate
-from fedcore.identity.names import Address, ip_address
+from fedcore.identity.names import Address, ip_address, site_ids
 from fedcore.job import EXTERNAL, make_job
 from fedcore.launch.cores import share_cores
 from fedcore.net.listener import Limits, bind
@@ -48,8 +48,7 @@ def plan_to_serve(settings: Mapping[str, Any], reading: Reading) -> Plan:
         return make_plan(job)
     shared = SharedSet(job, reading)
     job = shared.complete(settings, job.clients)
-    shared.divide(job)
-    return make_plan(job, shared.fingerprint())
+    return make_plan(job, shared.fingerprint(), site_ids(shared.divide(job).names))
 
 
 def serve(plan: Plan, venue: Venue, listener: Listener, companion: Companion | None = None) -> dict[str, Any]:
@@ -75,6 +74,7 @@ def serve(plan: Plan, venue: Venue, listener: Listener, companion: Companion | N
             )
             async with port.listening(listening):
                 summary = await _accompanied(federate(run), companion and companion(bound, folder.path))
+                folder.save_summary(summary)
                 port.refuse_all("the run has finished")
             return summary
 

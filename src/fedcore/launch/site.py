@@ -1,33 +1,30 @@
 """Taking part with the built-in training loop."""
 
 import logging
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from fedcore.client.choices import SiteChoices
 from fedcore.client.memory import SiteMemory
-from fedcore.client.worker import Worker
+from fedcore.client.worker import Order, Worker
 from fedcore.data import Holding
 from fedcore.errors import FedcoreError, ProtocolError
 from fedcore.job import Job
 from fedcore.launch.participation import leave, report_failure, site_folder, tasks
 from fedcore.layout import Tensors
-from fedcore.messages import Findings, Task, Welcome
+from fedcore.messages import Failure, Findings, Task, Welcome
 from fedcore.models import Binding
 from fedcore.net.link import Link
 from fedcore.preparing.findings import Inspector
 from fedcore.runs.claim import MODEL
 from fedcore.runs.model_file import write_model
+from fedcore.sim.devices import Device
 from fedcore.text import summarise
 
 logger = logging.getLogger(__name__)
 
 FAILURES_IN_A_ROW = 3  # one may be bad luck, such as a full GPU
-
-# torch has one random generator for the process, so the sites that share one take turns.
-_computing = threading.Lock()
 
 
 class BuiltInSite:
@@ -39,11 +36,12 @@ class BuiltInSite:
         out: Path | None,
         *,
         on_ready: Callable[[Welcome], None] = lambda _: None,
-        seconds_per_row: float = 0.0,
+        device: Device | None = None,
+        attacks: bool = False,
     ) -> None:
-        """With `seconds_per_row`, the site acts as a device that is at least this slow."""
+        """In an experiment, the site is at least as slow as `device`, and may be an attacker."""
         self._link, self._choices, self._hold, self._out = link, choices, hold, out
-        self._on_ready, self._seconds_per_row = on_ready, seconds_per_row
+        self._on_ready, self._device, self._attacks = on_ready, device or Device(0), attacks
         self._held: tuple[object, Holding] | None = None
         self._failures = 0
 
@@ -82,20 +80,29 @@ class BuiltInSite:
         if not welcome.preparation:
             raise ProtocolError("The server did not say how to prepare the data.")
         self._on_ready(welcome)
-        memory = SiteMemory(site_folder(self._out, site, welcome))
-        with _computing:
-            self._welcome, self._worker = welcome, Worker(site, job, welcome.preparation, holding, memory)
-        return self._worker.binding, self._worker.examples
+        self._memory = SiteMemory(site_folder(self._out, site, welcome))
+        self._welcome, self._worker = welcome, Worker(job, welcome.preparation)
+        self._member = self._worker.enrol(site, holding, attacks=self._attacks)
+        return self._worker.binding, len(self._member.train)
 
     def _work(self, task: Task, weights: Tensors) -> None:
         link, job, began = self._link, self._welcome.job, time.monotonic()
+        state, seconds = (
+            self._memory.recall(task),
+            self._device.training_seconds(len(self._member.train), job),
+        )
         if task.kind == "finish":
-            self._worker.load(task, weights)
-            return
+            return self._worker.load(weights, state)
+        if task.kind == "train" and (fraction := self._device.drops_at(job, link.route.site, task.turn)):
+            link.wait_for_mail(fraction * seconds)
+            return link.answer(Failure(task=task.id, reason="", dropped_out=True), {})
         try:
-            with _computing:
-                reply, tensors = self._worker.answer(task, weights, link.has_mail)
-            if task.kind == "evaluate" and self._worker.rule.state:  # no other machine has this model
+            ((reply, tensors, state),) = self._worker.answer(
+                [Order(self._member, task, weights, state)], link.has_mail
+            )
+            if task.kind == "train":
+                self._memory.file(task, state)
+            elif state:  # no other machine has this model
                 self.save_model()
         except Exception as error:
             report_failure(link, task, error)
@@ -107,7 +114,7 @@ class BuiltInSite:
             return
         self._failures = 0
         if task.kind == "train":
-            link.wait_for_mail(began + self._seconds_per_row * reply.examples * job.epochs - time.monotonic())
+            link.wait_for_mail(began + seconds - time.monotonic())
             scores = "".join(f"  {name} {value:.3f}" for name, value in reply.metrics.items())
             logger.info("round %d/%d%s", task.round, job.rounds, scores)
         if not link.has_mail():  # otherwise training was cut short

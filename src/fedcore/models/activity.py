@@ -8,10 +8,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 _optimizer_steps = 0
 
 
-@register_optimizer_step_post_hook
-def _count_step(*_: object) -> None:
+def note_step(*_: object) -> None:
     global _optimizer_steps
     _optimizer_steps += 1
+
+
+register_optimizer_step_post_hook(note_step)
 
 
 def activity(weights: Iterable[Tensor]) -> int:

@@ -31,6 +31,8 @@ SHORTEST_WAIT = 0.002  # timers have a resolution of a millisecond; a shorter wa
 
 
 class SocketPort:
+    durable = True
+
     def __init__(self, gate: Gate, limits: Limits, spill_to: Path) -> None:
         self._gate = gate
         self._loop = asyncio.get_running_loop()

@@ -6,7 +6,14 @@ from functools import cached_property
 import numpy as np
 
 from fedcore.data import Holding
-from fedcore.data.identifiers import VARIED, counts_rows, is_named_identifier, is_named_prose, subjects
+from fedcore.data.identifiers import (
+    VARIED,
+    counts_rows,
+    is_named_identifier,
+    is_named_prose,
+    runs_in_blocks,
+    subjects,
+)
 from fedcore.data.inputs import Images
 from fedcore.data.labels import holds_classes, holds_codes
 from fedcore.errors import BadData
@@ -39,6 +46,7 @@ class Inspector:
         self._table, self._roles = holding.samples.table, holding.samples.roles
         self._dropped = set(map(name_key, job.drop))
         self._categories = set(map(name_key, job.category))
+        self._numbers = set(map(name_key, job.number))
         self._is_tiny = len(holding.train) < FEWEST_VALUES
 
     def answer(self, question: Question, draft: Preparation | None) -> Outline | Levels | Sums:
@@ -64,7 +72,9 @@ class Inspector:
     def _judge(self, column: Column) -> Finding:
         if name_key(column.name) in self._categories:
             return "text"
-        if is_named_identifier(column) or counts_rows(column):
+        if name_key(column.name) in self._numbers:
+            return "number"
+        if is_named_identifier(column) or counts_rows(column) or runs_in_blocks(column):
             return "identifier"
         if column.kind != "text":
             return "code" if holds_codes(column, VARIED) else column.kind
@@ -93,6 +103,7 @@ class Inspector:
             )
             raise BadData(f"The {problem}. {advice}", f"its {problem}")
         _check_letter_case(target)
+        _check_for_remarks(target)
         return tuple(_short(classes, target))
 
     def _common_values(self, feature: Feature) -> tuple[str, ...]:
@@ -145,6 +156,21 @@ def _short(classes: list[str], column: Column) -> list[str]:
         problem = f"column {quoted(column.name)} has a class of over {MAX_VALUE_LENGTH} characters"
         raise BadData(f"The {problem}. Shorten it.", f"its {problem}")
     return sorted(classes)
+
+
+def _check_for_remarks(target: Column) -> None:
+    """Classes leave the site however rare they are, so a note typed into a label must not pass for one."""
+    levels = target.levels()
+    counts = np.bincount(levels.codes[levels.codes >= 0])
+    usual = max(
+        (len(key) for key, count in zip(levels.keys, counts, strict=True) if count >= COMMON), default=20
+    )
+    for spelling, count in zip(levels.spellings, counts, strict=True):
+        if count == 1 and len(spelling) > 1.5 * usual + 15:
+            problem = f"column {quoted(target.name)} has a remark where a class should be"
+            raise BadData(
+                f"The {problem}: {quoted(spelling)}. Leave only the class in that cell.", f"its {problem}"
+            )
 
 
 def _check_letter_case(column: Column) -> None:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from fedcore.data.labels import FEW_CLASSES
 from fedcore.errors import Refused
 from fedcore.job import Job
 from fedcore.preparation import MAX_CLASSES, Levels, Preparation
@@ -39,6 +40,11 @@ def with_levels(found: Mapping[str, Levels], draft: Preparation, job: Job, remar
                 f"Classification needs from 2 to {MAX_CLASSES:,} classes, and column {quoted(target.name)} "
                 f"has {len(classes):,} at all sites together. Choose another --target."
             )
+        if len(classes) <= FEW_CLASSES and all(len(own) < len(classes) for own in held.values()):
+            remarks.append(
+                f"No site has all the classes of {quoted(target.name)} ({listing(classes, FEW_CLASSES)}). "
+                "Check that the sites code them in the same way."
+            )
         target = target.model_copy(update={"classes": classes})
     return revised(draft, left_out, features=features, target=target)
 
@@ -72,7 +78,10 @@ def _check_coding(name: str, held: Held) -> None:
         theirs = {value for other in held if other != site for value in held[other]}
         own, others = set(map(value_key, held[site])), set(map(value_key, theirs))
         numeric = [{key.lstrip("-").isdecimal() for key in keys} for keys in (own, others)]
-        shortened = len(own) > 1 and all(any(a.startswith(b) or b.startswith(a) for b in others) for a in own)
+        matches = [[b for b in others if a.startswith(b) or b.startswith(a)] for a in own]
+        shortened = (
+            len(own) > 1 and all(len(m) == 1 for m in matches) and len({m[0] for m in matches}) == len(own)
+        )
         if numeric in ([{True}, {False}], [{False}, {True}]) or (shortened and numeric[0] == {False}):
             raise Mismatch(
                 site,

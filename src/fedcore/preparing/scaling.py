@@ -54,6 +54,10 @@ def with_sums(found: Mapping[str, Sums], draft: Preparation, job: Job, remarks: 
         elif pooled.spread()[1]:
             features.append(_scaled(feature, pooled))
             remarks += _compare_units(feature.name, by_site)
+        elif (
+            min(pooled.rows, pooled.gaps) >= TELLING_GAPS * (pooled.rows + pooled.gaps) > 0
+        ):  # ticked or blank
+            features.append(feature.model_copy(update={"center": pooled.spread()[0], "gaps": True}))
         else:
             left_out[feature.name] = (
                 "nearly always the same" if pooled.rows else f"no site has {FEWEST_VALUES} values"

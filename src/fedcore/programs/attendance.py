@@ -22,7 +22,7 @@ class Attendance:
         self._job, self._fingerprint = plan.job, plan.fingerprint
         self._run = run
         self.started = False
-        self.joins = 0
+        self.latest: str | None = None  # the last site to be admitted, for whoever resets it
         # Ready sites in order of arrival, with the digest of the frozen weights that each has.
         self.online: dict[str, str] = {}
         # Sites that dropped, with the time until which we count on their return.
@@ -90,9 +90,10 @@ class Attendance:
         site = self._roster.sites[site_id]
         self.online[site_id] = ready.frozen_digest
         self.excused.pop(site_id, None)
-        self.joins += 1
+        self.latest = site_id
         self._log("joined", site=site_id, examples=ready.examples, updates=site.updates, again=site.joined)
-        site.examples, site.joined, site.left = ready.examples, True, False
+        site.examples, site.joined = ready.examples, True
+        self._roster.set_left(site, False)
         return True
 
     def refuse(self, site_id: str, reason: str) -> None:
@@ -108,7 +109,7 @@ class Attendance:
             del self.online[site_id]
             self.excused[site_id] = self._port.now() + self._job.patience / 3
         site = self._roster.sites[site_id]
-        site.left |= for_good
+        self._roster.set_left(site, site.left or for_good)
         if for_good or not (self.started and site.joined):
             self._remove(site_id)
         if not (self.started and site.joined):
@@ -117,7 +118,7 @@ class Attendance:
     def said_goodbye(self, site_id: str, error: str | None, *, finished: bool) -> None:
         if not finished:
             self._log("left", site=site_id, reason=error or "it said goodbye", failed=error is not None)
-        self._roster.sites[site_id].left = error is None
+        self._roster.set_left(self._roster.sites[site_id], error is None)
         self._remove(site_id)
 
     def _remove(self, site_id: str) -> None:

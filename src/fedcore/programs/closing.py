@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 
 from torch import Tensor
 
+from fedcore.attacks import attack_of
 from fedcore.defaults import sites_bring_their_own
 from fedcore.messages import TaskKind
 from fedcore.programs.dispatcher import Answer, Assignment
@@ -19,11 +20,11 @@ async def evaluate(run: Run) -> None:
     run.progress.scores = {}
     if not run.preparation:
         return
-    objective = objective_for(run.preparation.target)
+    objective, attack = objective_for(run.preparation.target), attack_of(run.job)
     pooled: dict[str, Tensor] = {}
     counted = set()
     most_rows = most_held_out(sum(site.examples for site in run.roster.sites.values()))
-    async for answer in _ask_everyone(run, "evaluate", objective.specs):
+    async for answer in _ask_everyone(run, "evaluate", {**objective.specs, **attack.specs}):
         site, sums = answer.site, answer.tensors
         rows = None if answer.fault else objective.rows_in(sums)
         if rows is None or rows > (most_held_out(site.examples) if site.turns else most_rows):
@@ -37,6 +38,7 @@ async def evaluate(run: Run) -> None:
         run.log("unscored", sites=unscored)
     if pooled and objective.rows_in(pooled):
         run.progress.scores, run.progress.details = objective.scores(pooled), objective.details(pooled)
+        run.progress.details |= attack.scores(pooled)
     run.note_score(run.progress.scores.get(objective.score))
 
 
@@ -78,12 +80,11 @@ async def _ask_everyone(run: Run, kind: TaskKind, expect: Specs) -> AsyncIterato
     for site_id in present:
         ask(site_id)
     while dispatcher.awaited:
-        joins = attendance.joins
+        attendance.latest = None
         answer = await dispatcher.next_answer()
         if answer and answer.assignment:
             answered.add(answer.site.id)
         if answer:
             yield answer
-        if attendance.joins > joins:
-            for site_id in sorted(attendance.online.keys() - answered - dispatcher.assignments.keys()):
-                ask(site_id)
+        if (joined := attendance.latest) and joined not in answered and joined not in dispatcher.assignments:
+            ask(joined)

@@ -15,7 +15,7 @@ from fedcore.programs.scoreboard import Scoreboard
 from fedcore.programs.watch import Watch
 from fedcore.randomness import generator
 from fedcore.selection import Site
-from fedcore.text import listing, natural_order, plural
+from fedcore.text import listing, plural
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Coordinator:
         if not self._pace.barrier or self._job.quorum:
             return self._pace.minimum
         # Half, so that a few sites cannot finish the run among themselves during the others' outage.
-        half = math.ceil(min(self._job.per_round, len(self._run.roster.members())) / 2)
+        half = math.ceil(min(self._job.per_round, len(self._run.roster.members)) / 2)
         return int(min(self._pace.buffer, max(self._pace.minimum, half)))
 
     async def _fill(self, window: Window) -> None:
@@ -98,13 +98,10 @@ class Coordinator:
 
     def _choose(self, count: int, draw: int) -> list[Site]:
         free = self._dispatcher.free
-        candidates = list(free.values())
-        if self._pace.barrier:  # so that a sync run does not depend on who answered first
-            candidates.sort(key=lambda site: natural_order(site.id))
         random = generator(self._job.seed, "select", self._progress.rounds, self._run.model.version, draw)
         with self._plan.blame("selector"):
-            chosen = list(self._plan.selector.choose(candidates, count, random))
-            if len(chosen) != count or len({site.id for site in chosen if site.id in free}) != count:
+            chosen = list(self._plan.selector.choose(free, count, random))
+            if len(chosen) != count or len({site.id for site in chosen if site.id in free.ids}) != count:
                 raise ValueError(f"it must return {count} different candidates")
         return chosen
 
@@ -190,7 +187,7 @@ class Coordinator:
         if rounds == progress.rounds:
             return
         now, scores = run.seconds(), self._scoreboard.end_round()
-        if self._scoreboard.represents(sum(run.roster.sites[s].examples > 0 for s in run.attendance.online)):
+        if self._scoreboard.represents(run.roster.sites[site_id] for site_id in run.attendance.online):
             run.note_score(scores.get(run.score_name))
         seconds = (now - self._round_began) / (rounds - progress.rounds)
         run.log("round", round=rounds, seconds=seconds, updates=progress.updates, **run.traffic(), **scores)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from fedcore.layout import Tensors
 from fedcore.messages import Failure, Findings, Frozen, Goodbye, Ready, Remind, Reply, Task
 from fedcore.programs.attendance import Attendance, Log
+from fedcore.programs.free import FreeSites
 from fedcore.programs.origin import Origin
 from fedcore.programs.port import Connected, Disconnected, Port, Received
 from fedcore.programs.roster import Roster
@@ -53,7 +54,7 @@ class Dispatcher:
         self._origin = origin
         self.assignments: dict[str, Assignment] = {}  # at most one for each site
         self.awaited: set[str] = set()  # those of them whose answer we wait for
-        self.free: dict[str, Site] = {}  # present, and able to take a task
+        self.free = FreeSites()
         self._held: dict[str, float] = {}
         self._answered: dict[str, int] = {}
         self._withdrawn: dict[str, int] = {}
@@ -65,7 +66,7 @@ class Dispatcher:
         self.withdraw(site_id)
         self.assignments[site_id] = assignment
         self.awaited.add(site_id)
-        self.free.pop(site_id, None)
+        self.free.discard(site_id)
         assignment.since = self._port.now()
         self._review_by(assignment.since + assignment.patience)
         if site_id in self._attendance.online:
@@ -74,7 +75,7 @@ class Dispatcher:
     def hold(self, site_id: str, seconds: float = math.inf) -> None:
         """Keep a site from being free, for a while or until it is released."""
         self._held[site_id] = self._port.now() + seconds
-        self.free.pop(site_id, None)
+        self.free.discard(site_id)
         self._review_by(self._held[site_id])
 
     def release(self, site_id: str) -> None:
@@ -90,20 +91,22 @@ class Dispatcher:
     def refresh(self, site_id: str) -> None:
         busy = site_id in self.assignments or site_id in self._held
         if busy or not self._attendance.is_present(site_id):
-            self.free.pop(site_id, None)
+            self.free.discard(site_id)
         else:
-            self.free[site_id] = self._roster.sites[site_id]
+            self.free.add(self._roster.sites[site_id])
 
     async def next_answer(self, until: float = math.inf) -> Answer | None:
         """Handle one event. None means that the time is up, or that something else may have changed."""
         event = await self._port.next_event(min(until, self._review_at))
         answer = None
         match event:
+            case Received(site_id, Reply() as reply, tensors, fault):
+                answer = self._match(site_id, reply, tensors, fault)
+            case Connected(site_id):
+                self._attendance.connected(site_id)
             case None:
                 self._review()
                 return None
-            case Connected(site_id):
-                self._attendance.connected(site_id)
             case Disconnected(site_id, reason, for_good):
                 self._attendance.dropped(site_id, reason, for_good=for_good)
                 self._review_by(self._attendance.excused.get(site_id, math.inf))
@@ -118,10 +121,12 @@ class Dispatcher:
                 self._attendance.said_goodbye(
                     site_id, error, finished=bool(held and held.task.kind == "finish")
                 )
+            case Received(site_id, Failure(task=task, dropped_out=True)):
+                if (held := self.assignments.get(site_id)) and held.task.id == task:
+                    self._give_up(held, "it dropped out")
+                    self.withdraw(site_id)
             case Received(site_id, Failure(task=task, reason=reason)):
                 answer = self._match(site_id, Reply(task=task), {}, f"its task failed with {reason}")
-            case Received(site_id, Reply() as reply, tensors, fault):
-                answer = self._match(site_id, reply, tensors, fault)
         self.refresh(event.site)
         if self._port.now() >= self._review_at + 1:  # events never paused long enough for the timer
             self._review()
@@ -166,7 +171,7 @@ class Dispatcher:
             self.awaited.discard(site_id)
             self._answered[site_id] = reply.task
             if assignment.task.kind == "train" and not fault:
-                site.seconds = self._port.now() - assignment.since
+                self._roster.timed(site, self._port.now() - assignment.since)
             return Answer(site, assignment, reply, tensors, fault)
         if self._withdrawn.get(site_id) == reply.task:
             return None  # it crossed our newer task on the way; nobody is at fault

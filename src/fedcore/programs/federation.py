@@ -12,7 +12,10 @@ from fedcore.programs.summary import make_summary
 
 
 async def federate(run: Run) -> dict[str, Any]:
-    """Each step is durable before the next begins, so a crash repeats only the step that it hit."""
+    """Each step is durable before the next begins, so a crash repeats only the step that it hit.
+
+    The caller saves the summary, which marks the run as finished.
+    """
 
     def save_model() -> str:
         state = run.state_dict()
@@ -37,5 +40,4 @@ async def federate(run: Run) -> dict[str, Any]:
     await closing.deliver(run)
     summary = make_summary(run, model_sha256)
     run.log("finished", rounds=run.progress.rounds)
-    run.folder.save_summary(summary)
     return summary

@@ -93,7 +93,7 @@ class Intake:
         self._run.reject(site, reason)
         self._strikes[site.id] += 1
         if self._strikes[site.id] >= HOPELESS_AFTER and all(
-            self._strikes[member.id] >= HOPELESS_AFTER for member in self._run.roster.members()
+            self._strikes[member] >= HOPELESS_AFTER for member in self._run.roster.members
         ):
             raise Hopeless(
                 f"Every site's last {HOPELESS_AFTER} updates were rejected (site {site.id}: {reason})."

@@ -1,7 +1,7 @@
 """From a job to its pieces. Whatever cannot work is refused here, before anything starts."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fedcore.aggregation import AGGREGATORS, SERVER_STEPS, STALENESS, Aggregator, ServerStep
@@ -21,6 +21,7 @@ from fedcore.training import LOCAL_RULES
 class Plan:
     job: Job
     fingerprint: str | None  # of the set that is divided among the sites, if there is one
+    names: Sequence[str]  # of the sites in an experiment, in order of share
     shares_learning: bool  # otherwise the server's model stays as it began
     pace: Pace
     aggregator: Aggregator
@@ -37,15 +38,16 @@ class Plan:
 
     def resolved_settings(self) -> dict[str, object]:
         buffer = None if math.isinf(self.pace.buffer) else self.pace.buffer
-        return self.job.model_dump() | {"buffer": buffer}
+        return self.job.model_dump(mode="json") | {"buffer": buffer}
 
 
-def make_plan(job: Job, fingerprint: str | None = None) -> Plan:
+def make_plan(job: Job, fingerprint: str | None = None, names: Sequence[str] = ()) -> Plan:
     _check_sites_side(job)
     aggregator = AGGREGATORS.build(job.aggregator)
     return Plan(
         job=job,
         fingerprint=fingerprint,
+        names=names,
         shares_learning=LOCAL_RULES.build(job.local).shares,
         pace=make_pace(job, aggregator),
         aggregator=aggregator,

@@ -33,6 +33,8 @@ PortEvent = Connected | Disconnected | Received
 
 
 class Port(Protocol):
+    durable: bool  # whether a run on it is checkpointed
+
     @property
     def bytes_up(self) -> int: ...
 

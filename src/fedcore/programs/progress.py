@@ -22,6 +22,7 @@ class Progress:
     bytes_up: int = 0
     bytes_down: int = 0
     time_to_goal: float | None = None
+    bytes_to_goal: int | None = None
     scores: Scores | None = None  # set once the final evaluation is done
     details: dict[str, Any] = field(default_factory=dict)
     site_scores: dict[str, Scores] = field(default_factory=dict)

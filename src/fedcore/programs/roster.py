@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from fedcore.errors import BadUpdate
 from fedcore.job import Job
@@ -11,6 +11,7 @@ from fedcore.selection import Site
 ALWAYS_CREDIBLE_ROWS = 10**6
 NEVER_CREDIBLE_ROWS = 10**11
 CREDIBLE_MULTIPLE = 1000
+TIMED = 100  # the typical site is the median of the last this many to answer
 
 
 def most_held_out(examples: int) -> int:
@@ -19,27 +20,45 @@ def most_held_out(examples: int) -> int:
 
 
 class Roster:
-    def __init__(self, job: Job, sites: Iterable[Site] = ()) -> None:
+    def __init__(self, job: Job, names: Sequence[str], sites: Iterable[Site] = ()) -> None:
         self._job = job
+        self._meant_for = {name: share for share, name in enumerate(names)}
         self.sites = {site.id: site for site in sites}
         self._holders = Counter(site.share for site in self.sites.values())
+        self._unused = 0  # no share before this one is without a holder
+        self.members = {site.id for site in self.sites.values() if site.joined and not site.left}
+        self._timed = {site.id: site for site in self.sites.values() if site.seconds is not None}
 
     def enrol(self, site_id: str) -> Site:
-        """Site N takes share N if it is free. Any other takes the first of the least used."""
+        """A site takes the share of its name or number if that is free, or else the first least used."""
         if site_id not in self.sites:
             shares = range(self._job.clients)
             share = (int(site_id) - 1) % len(shares) if site_id.isdecimal() else 0
+            share = self._meant_for.get(site_id, share)
             if self._holders[share]:
-                share = min(shares, key=self._holders.__getitem__)
+                while self._unused < len(shares) and self._holders[self._unused]:
+                    self._unused += 1
+                share = self._unused if self._unused in shares else min(shares, key=self._holders.__getitem__)
             self._holders[share] += 1
             self.sites[site_id] = Site(site_id, share)
         return self.sites[site_id]
 
     def forget(self, site_id: str) -> None:
-        self._holders[self.sites.pop(site_id).share] -= 1
+        share = self.sites.pop(site_id).share
+        self._holders[share] -= 1
+        self._unused = min(self._unused, share)
+        self.members.discard(site_id)
 
-    def members(self) -> list[Site]:
-        return [site for site in self.sites.values() if site.joined and not site.left]
+    def set_left(self, site: Site, left: bool) -> None:
+        site.left = left
+        (self.members.add if site.joined and not left else self.members.discard)(site.id)
+
+    def timed(self, site: Site, seconds: float) -> None:
+        site.seconds = seconds
+        self._timed.pop(site.id, None)
+        self._timed[site.id] = site
+        if len(self._timed) > TIMED:
+            del self._timed[next(iter(self._timed))]
 
     def check_examples(self, examples: int) -> None:
         """A count decides a site's weight, so one that would make a single site the model needs consent."""
@@ -61,7 +80,7 @@ class Roster:
 
         Until some site has answered, nothing says how long a task is, so the guess is generous.
         """
-        timed = [site for site in self.sites.values() if site.seconds is not None]
+        timed = self._timed.values()
         if not timed:
             return lambda _: 5 * self._job.patience
         seconds = statistics.median_low(site.seconds or 0 for site in timed)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from fedcore.attacks import attack_of
 from fedcore.data.dataset import dataset_of
 from fedcore.errors import FedcoreError, Refused
 from fedcore.job import EXTERNAL
@@ -45,7 +46,7 @@ class Run:
         self.resumed = checkpoint is not None
         self.progress = state.progress if state else Progress(run=f"{nonce:016x}")
         self._earlier_bytes = self.progress.bytes_up, self.progress.bytes_down
-        self.roster = Roster(self.job, state.sites if state else ())
+        self.roster = Roster(self.job, plan.names, state.sites if state else ())
         self.origin = Origin() if state else Origin.of(self.job)
         self.attendance = Attendance(port, self.log, self.roster, self.origin, plan, self.progress.run)
         self.dispatcher = Dispatcher(port, self.log, self.roster, self.attendance, self.origin)
@@ -65,6 +66,7 @@ class Run:
 
     def prepare(self, preparation: Preparation) -> None:
         try:
+            attack_of(self.job).check(preparation)
             self.origin.build(self.job, preparation)
         except Refused as error:
             raise self.stop(error) from None
@@ -97,9 +99,9 @@ class Run:
         self.attendance.started = True
         frozen = {name: segments[name] for name in layout.frozen}
         await self.port.compute(partial(self.origin.settle, layout, frozen))
-        if self.preparation:
+        if self.preparation and self.port.durable:
             await self.port.compute(partial(self.folder.save_preparation, self.preparation))
-        if frozen:
+        if frozen and self.port.durable:
             await self.port.compute(partial(self.folder.save_frozen, frozen))
         self.model = GlobalModel.of(layout, layout.widen(segments), version=0)
         await self.save()
@@ -132,7 +134,10 @@ class Run:
 
     def note_score(self, score: float | None) -> None:
         if self.progress.time_to_goal is None and self.job.goal and (score or 0) >= self.job.goal:
-            self.progress.time_to_goal = self.seconds()
+            self.progress.time_to_goal, self.progress.bytes_to_goal = (
+                self.seconds(),
+                sum(self.traffic().values()),
+            )
 
     def reject(self, site: Site, reason: str) -> None:
         site.rejected += 1
@@ -146,6 +151,8 @@ class Run:
         progress = self.progress
         progress.seconds = self.seconds()
         progress.bytes_up, progress.bytes_down = self.traffic().values()
+        if not self.port.durable:
+            return
         sites = [site for site in self.roster.sites.values() if site.joined]
         for site in sites:
             site.lineage = (site.lineage[:1] + site.lineage)[:LINEAGE]

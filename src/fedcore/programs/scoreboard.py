@@ -1,5 +1,8 @@
 """The score during training. It costs no traffic: each site scores the weights it gets before training."""
 
+from collections.abc import Iterable
+from itertools import islice
+
 from fedcore.messages import Validation
 from fedcore.selection import Site
 
@@ -28,8 +31,9 @@ class Scoreboard:
         if "loss" in site.metrics:
             self._losses.append((site.metrics["loss"], site.examples))
 
-    def represents(self, sites: int) -> bool:
-        return len(self._latest) >= min(PANEL, sites)
+    def represents(self, sites: Iterable[Site]) -> bool:
+        """Whether the panel is full, or as large as the number of sites that have rows to train on."""
+        return len(self._latest) >= len(list(islice((site for site in sites if site.examples), PANEL)))
 
     def end_round(self) -> dict[str, float]:
         """The score, and the round's mean training loss, as far as they are known."""

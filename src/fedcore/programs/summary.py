@@ -3,6 +3,7 @@
 import statistics
 from typing import Any
 
+from fedcore.attacks import attack_of
 from fedcore.programs.run import Run
 from fedcore.text import natural_order
 from fedcore.training.objectives import SCORES
@@ -14,6 +15,7 @@ def make_summary(run: Run, model_sha256: str) -> dict[str, Any]:
     progress = run.progress
     sites = sorted((s for s in run.roster.sites.values() if s.joined), key=lambda s: natural_order(s.id))
     accuracies = [a for scores in progress.site_scores.values() if (a := scores.get("accuracy")) is not None]
+    attackers = attack_of(run.job).attackers(run.job) if run.job.attack else set()
     round_seconds = [event["seconds"] for event in run.folder.events("round")]
     return {
         "format": FORMAT,
@@ -27,11 +29,13 @@ def make_summary(run: Run, model_sha256: str) -> dict[str, Any]:
         "virtual_seconds": None,
         "round_seconds": statistics.median(round_seconds) if round_seconds else None,
         "time_to_goal": progress.time_to_goal,
+        "bytes_to_goal": progress.bytes_to_goal,
         "score": run.score_name,
         **dict.fromkeys(SCORES),
         **(progress.scores or {}),
         **(run.preparation.digest() if run.preparation else {}),
         **progress.details,
+        **({"attackers": [site.id for site in sites if site.share in attackers]} if run.job.attack else {}),
         "accuracy_variance": statistics.pvariance(accuracies) if accuracies else None,
         "per_client": {
             site.id: {

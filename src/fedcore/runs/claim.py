@@ -22,16 +22,16 @@ CHECKPOINT = "checkpoint.safetensors"
 LOCK = ".lock"
 
 
-def claim(job: Job, out: Path | None) -> tuple[Path, BaseFileLock]:
+def claim(job: Job, out: Path | None, *, fresh: bool = False) -> tuple[Path, BaseFileLock]:
     """`out`; or else this job's newest unfinished folder under runs/, or a new one."""
     try:
         if out is not None:
             out.mkdir(parents=True, exist_ok=True)
-            return out, _lock_for(job, out)
+            return out, _lock_for(job, out, fresh)
         for path in sorted((file.parent for file in RUNS.glob(f"*/{JOB}")), reverse=True):
-            if objection(job, path) is None:
+            if objection(job, path, fresh=fresh) is None:
                 try:
-                    return path, _lock_for(job, path)
+                    return path, _lock_for(job, path, fresh)
                 except Refused:
                     continue
         return claim(job, _new_folder(job))
@@ -41,10 +41,12 @@ def claim(job: Job, out: Path | None) -> tuple[Path, BaseFileLock]:
         ) from None
 
 
-def objection(job: Job, path: Path) -> str | None:
-    """Why `job` may not write in `path`."""
+def objection(job: Job, path: Path, *, fresh: bool = False) -> str | None:
+    """Why `job` may not write in `path`. A `fresh` run does not go on from a checkpoint."""
     if (path / SUMMARY).exists():
         return "holds a finished run"
+    if fresh and any(path.glob("checkpoint*")):
+        return "holds an unfinished run over the network"
     if not (path / JOB).exists() or not (path / EVENTS).exists():
         foreign = [name for name in (JOB, EVENTS, MODEL, CHECKPOINT) if _has_content(path / name)]
         return f"already has a {foreign[0]}" if foreign else None
@@ -72,13 +74,13 @@ def _has_content(path: Path) -> bool:
     return path.exists() and path.stat().st_size > 0
 
 
-def _lock_for(job: Job, path: Path) -> BaseFileLock:
+def _lock_for(job: Job, path: Path, fresh: bool) -> BaseFileLock:
     lock = FileLock(path / LOCK, blocking=False, thread_local=False)
     try:
         lock.acquire()
     except Timeout:
         raise Refused(f"Another server is using {path}. Stop it, or choose another --out.") from None
-    if problem := objection(job, path):
+    if problem := objection(job, path, fresh=fresh):
         lock.release()
         raise Refused(f"{path} {problem}. Choose another --out.")
     return lock

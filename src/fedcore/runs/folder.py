@@ -10,7 +10,7 @@ from typing import Any, Self
 from safetensors import SafetensorError
 
 from fedcore.errors import FedcoreError
-from fedcore.files import write_atomically
+from fedcore.files import replacing, write_atomically
 from fedcore.job import Job
 from fedcore.layout import Tensors
 from fedcore.preparation import Preparation
@@ -28,9 +28,9 @@ Listener = Callable[[Event], None]
 
 
 class RunFolder:
-    def __init__(self, job: Job, out: Path | None, listener: Listener) -> None:
+    def __init__(self, job: Job, out: Path | None, listener: Listener, *, fresh: bool = False) -> None:
         self._ours = out is None or not out.exists()
-        self.path, self._lock = claim(job, out)
+        self.path, self._lock = claim(job, out, fresh=fresh)
         self._job = job
         self._listener = listener
         with self._writing():
@@ -43,11 +43,12 @@ class RunFolder:
     def __exit__(self, *_: object) -> None:
         with suppress(OSError):  # a full disk has been reported already
             self._events.close()
-        if not self.resumable:  # it never started, so leave nothing in a later job's way
+        is_void = not (self.resumable or (self.path / MODEL).exists())
+        if is_void:  # it never started, so leave nothing in a later job's way
             for name in (JOB, EVENTS):
                 (self.path / name).unlink(missing_ok=True)
         self._lock.release()
-        if not self.resumable:
+        if is_void:
             with suppress(OSError):
                 (self.path / LOCK).unlink(missing_ok=True)
                 if self._ours:
@@ -127,6 +128,13 @@ class RunFolder:
     def save_model(self, state: Tensors, preparation: Preparation | None) -> None:
         with self._writing():
             write_model(self.path / MODEL, state, self._job, preparation)
+
+    def save_file(self, name: str, content: bytes) -> None:
+        """One that the run wrote on another machine."""
+        with self._writing():
+            (self.path / name).parent.mkdir(exist_ok=True)
+            with replacing(self.path / name) as draft:
+                draft.write_bytes(content)
 
     def save_summary(self, summary: dict[str, Any]) -> None:
         """This marks the run as finished."""

@@ -58,9 +58,10 @@ class Column:
         """Every row's number, with NaN for a gap."""
         problem = self.problem
         if not problem and self.kind not in (kind, "empty"):
-            stray = self._strays() if self.kind == "text" else self.levels().spellings
-            example = f", such as {quoted(stray[0])}," if stray else ""
-            problem = f"holds {HOLDS[self.kind]}{example} where {HOLDS[kind]} are expected. Correct it"
+            strays = self._strays() if self.kind == "text" else self.levels().spellings
+            if strays:
+                found = f"{HOLDS[self.kind]}, such as {quoted(strays[0])},"
+                problem = f"holds {found} where {HOLDS[kind]} are expected. Correct it"
         if problem:
             raise BadData(
                 f"Column {quoted(self.name)} {problem}.",

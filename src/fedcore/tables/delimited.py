@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
 from fedcore.errors import BadData
-from fedcore.tables.grid import TOP_ROWS, assemble, check_width, find_header, without_filler
+from fedcore.tables.grid import TOP_ROWS, assemble, check_width, find_header, note_skipped, without_filler
 from fedcore.tables.interpreter import Interpreter
 from fedcore.tables.source import BLOCK_BYTES, encoding_of, opened
 from fedcore.tables.table import Reading, Table
@@ -81,8 +81,12 @@ def _batches(
 
     def judge(row: Any) -> str:
         text = row.text.strip()
-        is_remark = row.actual_columns == 1 and " " in text
-        if is_remark or text.startswith("#") or not text.strip(delimiter + " "):
+        if not text.strip(delimiter + " "):
+            return "skip"
+        if text.startswith("# ") or (
+            row.actual_columns == 1 and " " in text and not set(text) & set(DELIMITERS)
+        ):
+            note_skipped(str(path), text)
             return "skip"
         misfits.append(row)
         return "error"
@@ -106,8 +110,9 @@ def _batches(
             )
             batch: Any
             for batch, following in itertools.pairwise(itertools.chain(batches, [None])):
-                _check_quotes(batch.columns[-1], delimiter, len(header), path)
-                yield without_filler(batch.columns, header, last=following is None)
+                for cells in batch.columns:
+                    _check_quotes(cells, delimiter, len(header), path)
+                yield without_filler(batch.columns, header, str(path), last=following is None)
     except pa.ArrowInvalid as error:
         if misfits:
             row = misfits[0]
@@ -122,10 +127,11 @@ def _batches(
 
 
 def _check_quotes(cells: pa.Array, delimiter: str, width: int, path: Path) -> None:
-    """An open quote in the last column swallows the rows below it, and every row still has its width."""
+    """A stray quote swallows whole rows, so what is left still has the right width."""
+    if width < 3 or b"\n" not in (cells.buffers()[2] or pa.py_buffer(b"")).to_pybytes():
+        return
     for cell in cells.filter(pc.match_substring(cells, "\n")).to_pylist():
-        lines = cell.splitlines()[1:]
-        if width > 2 and lines and all(line.count(delimiter) >= width - 1 for line in lines):
+        if cell.count(delimiter) == cell.rstrip().count("\n") * (width - 1) > 0:
             raise BadData(
                 f"{path} has a quote that is never closed, before {cell[:40]!r}. Close or remove it."
             )

@@ -1,5 +1,6 @@
 """Finding the table in a grid of cells: under its titles, and without its empty rows and footnotes."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -15,24 +16,29 @@ from fedcore.tables.interpreter import Interpreter
 from fedcore.tables.spelling import name_key, quoted, tidy
 from fedcore.tables.table import MAX_CELLS, MAX_COLUMNS, MAX_NAME, Reading, Table
 
+logger = logging.getLogger(__name__)
+
 TOP_ROWS = 100  # the header is among these
 FOOTER_ROWS = 20
 LARGE_CELLS = 2_000_000
 
 _NUMBER = re.compile(r"[+-]?[\d.,]+([eE][+-]?\d+)?")
-_SUMMARY = re.compile(r"(?i)(grand )?(totals?|sum|mean|average):?")
+_SUMMARY = re.compile(r"(?i)(grand )?(totals?|sum|mean|average) ?(:|\(.*\))?")
 
 
 def find_header(rows: Sequence[Sequence[str]], reading: Reading, source: str) -> int:
-    """The first row with an expected name in it, or else the first that is about as full as those below."""
+    """The first row with the most expected names, or else the first that is about as full as those below."""
     filled = [sum(1 for cell in row if cell.strip()) for row in rows]
     if not any(filled):
         raise BadData(f"{source} is empty.", "its data is empty")
     used = len({place for row in rows[len(rows) // 2 :] for place, cell in enumerate(row) if cell.strip()})
     expected = set(map(name_key, reading.expected))
-    for index, row in enumerate(rows):
-        if filled[index] > used / 2 and expected & set(map(name_key, row)):
-            return index
+    hits = [
+        len(expected.intersection(map(name_key, row))) * (count > used / 2)
+        for row, count in zip(rows, filled, strict=True)
+    ]
+    if any(hits):
+        return hits.index(max(hits))
     enough = min(max(filled), max(used - max(1, used // 5), min(2, used), 1))
     index = next(index for index, count in enumerate(filled) if count >= enough)
     if sum(bool(_NUMBER.fullmatch(cell.strip())) for cell in rows[index]) > 0.9 * filled[index]:
@@ -45,7 +51,9 @@ def check_width(columns: int, source: str) -> None:
         raise BadData(f"{source} has {columns:,} columns; the limit is {MAX_COLUMNS:,}. Remove some.")
 
 
-def without_filler(arrays: Sequence[pa.Array], header: Sequence[str], *, last: bool) -> list[pa.Array]:
+def without_filler(
+    arrays: Sequence[pa.Array], header: Sequence[str], source: str, *, last: bool
+) -> list[pa.Array]:
     """Drop empty rows and repeats of the header, and from the last batch totals and footnotes."""
     unwanted = np.zeros(len(arrays[0]), bool)
     for texts in ([""] * len(header), header):
@@ -53,10 +61,18 @@ def without_filler(arrays: Sequence[pa.Array], header: Sequence[str], *, last: b
     for row in np.flatnonzero(~unwanted)[: -FOOTER_ROWS - 1 : -1] if last and len(arrays) > 2 else ():
         cells = [text for array in arrays if (text := array[row].as_py().strip())]
         is_note = len(cells) == 1 and cells[0] == arrays[0][row].as_py().strip() and " " in cells[0]
-        if not (is_note or _SUMMARY.fullmatch(cells[0])):
+        is_summary = _SUMMARY.fullmatch(cells[0]) and pc.sum(pc.equal(arrays[0], cells[0])).as_py() <= 1
+        if not (is_note or is_summary):
             break
+        note_skipped(source, cells[0])
         unwanted[row] = True
     return [array.filter(~unwanted) for array in arrays] if unwanted.any() else list(arrays)
+
+
+def note_skipped(source: str, text: str) -> None:
+    logger.warning(
+        "%s: the line that starts with %s is not a row of data, and is left out.", source, quoted(text)
+    )
 
 
 def _rows_equal_to(texts: Sequence[str], arrays: Sequence[pa.Array]) -> NDArray[np.int64]:
@@ -106,4 +122,6 @@ def _check_repeats(columns: Sequence[Column], source: str) -> None:
             np.asarray(twin.spellings), np.asarray(column.spellings)
         ):
             problem = f"has two different columns named {quoted(column.name)}"
-            raise BadData(f"{source} {problem}. Rename one.", f"its data {problem}")
+            raise BadData(
+                f"{source} {problem}. Rename one, or add a header row.", "it has two columns of one name"
+            )

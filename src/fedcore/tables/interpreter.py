@@ -11,10 +11,10 @@ from fedcore.tables.column import Column, Floats, Kind
 from fedcore.tables.dates import read_dates
 from fedcore.tables.numbers import finite, plain_numbers, read_numbers
 from fedcore.tables.spelling import NO_NUMBER, NO_TEXT, quoted
-from fedcore.tables.twoways import FIRST
+from fedcore.tables.twoways import FIRST, SECOND
 
-FEW_VALUES = 20  # up to this many, numbers and words in one column are categories, such as 1, 2, 3a
-MOSTLY = 0.8
+FEW_VALUES = 10  # up to this many, numbers and words in one column are categories, such as 1, 2, 3a
+MOSTLY = 0.5
 MANY_SPELLINGS = 1000  # beyond it, a column of plain numbers keeps only the numbers
 EXACT_IN_FLOAT32 = 2**24
 DOUBTS = {
@@ -31,11 +31,13 @@ class Interpreter:
     def __init__(self, *, commas_group: bool = False, point_by_default: bool = True) -> None:
         """The arguments settle 1,234 and 1.234 in a file that proves no decimal mark."""
         self._commas_group, self._point_by_default = commas_group, point_by_default
+        self._rows = 0
         self._proven: dict[Kind, set[int]] = {"number": set(), "date": set()}
 
     def columns(self, names: Sequence[str], arrays: Sequence[pa.Array], *, large: bool) -> list[Column]:
         """A large file gives up the spelling of its measurements, and half their precision."""
         drafts = [self._draft(name, array, large) for name, array in zip(names, arrays, strict=True)]
+        self._rows += len(arrays[0]) if arrays else 0
         return [draft if isinstance(draft, Column) else self._settle(draft) for draft in drafts]
 
     def _draft(self, name: str, array: pa.Array, large: bool) -> "Column | _Cells":
@@ -50,9 +52,12 @@ class Interpreter:
             and len(texts[: 10 * MANY_SPELLINGS].unique()) > min(MANY_SPELLINGS, len(texts) / 2)
         ):
             with_gaps = pc.if_else(pc.equal(texts, ""), None, texts)
-            if (numbers := plain_numbers(with_gaps)) is not None:
+            if (
+                not _has_codes(texts[: 10 * MANY_SPELLINGS])
+                and (numbers := plain_numbers(with_gaps)) is not None
+            ):
                 return Column(name, "number", _compact(numbers))
-        cells = _Cells(name, texts)
+        cells = _Cells(name, texts, self._rows)
         if cells.kind in self._proven:
             self._proven[cells.kind] |= cells.readings.evidence()
         return cells
@@ -60,20 +65,25 @@ class Interpreter:
     def _settle(self, cells: "_Cells") -> Column:
         ways, problem = cells.readings.evidence() or self._proven.get(cells.kind, set()), cells.problem
         if cells.kind in DOUBTS and len(doubtful := cells.spellings[cells.readings.ambiguous()]):
-            if cells.kind == "number" and not ways:
-                commas = any("," in text for text in doubtful)
-                ways = {FIRST} if (self._commas_group if commas else self._point_by_default) else ways
+            if cells.kind == "number" and not cells.readings.evidence():
+                ways = self._likely_marks(ways, commas=any("," in text for text in doubtful))
             if len(ways) != 1:
                 problem = problem or f"has {quoted(doubtful[0])}, where {DOUBTS[cells.kind]}"
         return Column(
             cells.name, cells.kind, cells.places, cells.spellings, cells.readings.read(ways), problem
         )
 
+    def _likely_marks(self, proven: set[int], *, commas: bool) -> set[int]:
+        """For a column that proves nothing itself."""
+        if self._commas_group and not commas:  # here another column's 1,2 may well be a list
+            return set() if proven == {SECOND} else {FIRST}
+        return proven or ({FIRST} if (self._commas_group if commas else self._point_by_default) else set())
+
 
 class _Cells:
     """A column of text, with every reading of its distinct spellings."""
 
-    def __init__(self, name: str, texts: pa.Array) -> None:
+    def __init__(self, name: str, texts: pa.Array, rows_before: int) -> None:
         encoded = texts.dictionary_encode()
         distinct = pc.utf8_trim_whitespace(encoded.dictionary)
         self.name = name
@@ -92,14 +102,22 @@ class _Cells:
         readable = filled.sum() - strays.sum()
         if not filled.any():
             self.kind = "empty" if pc.all(pc.is_in(lower, _NO_TEXT), min_count=0).as_py() else "text"
-        elif strays.any() and readable > FEW_VALUES and readable >= MOSTLY * filled.sum():
+        elif (
+            strays.any()
+            and readable > FEW_VALUES
+            and strays[self.places].sum() <= MOSTLY * filled[self.places].sum()
+        ):
             row = np.flatnonzero(strays[self.places])[0]
             self.problem = (
-                f"has {quoted(self.spellings[self.places[row]])} in row {row + 1:,}, which is not a "
+                f"has {quoted(self.spellings[self.places[row]])} in row {rows_before + row + 1:,}, which is not a "
                 f"{self.kind}. Correct or empty such cells, or name the column in --category or --drop"
             )
-        elif strays.any():
+        elif strays.any() or (readable <= FEW_VALUES and pc.any(pc.equal(lower, "none")).as_py()):
             self.kind = "text"
+        elif (
+            self.kind == "number" and 0 < (percents := pc.sum(pc.ends_with(distinct, "%")).as_py()) < readable
+        ):
+            self.problem = f"has a per cent sign on only {percents} of its values. Write all alike"
 
 
 def _already_typed(name: str, array: pa.Array, large: bool) -> Column | None:
@@ -110,7 +128,14 @@ def _already_typed(name: str, array: pa.Array, large: bool) -> Column | None:
     if not any(test(array.type) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)):
         return None
     numbers = finite(pc.cast(array, pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+    if pa.types.is_integer(array.type) and (np.abs(numbers) > 2**53).any():
+        return None
     return Column(name, "empty" if np.isnan(numbers).all() else kind, _compact(numbers) if large else numbers)
+
+
+def _has_codes(texts: pa.Array) -> bool:
+    """Digits that a number would not give back: leading zeros, or more than a float holds."""
+    return bool(pc.any(pc.match_substring_regex(texts, r"^(0\d|\d{16,}$)")).as_py())
 
 
 def _as_text(array: pa.Array) -> pa.Array:

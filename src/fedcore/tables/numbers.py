@@ -31,6 +31,7 @@ def read_numbers(texts: pa.Array) -> TwoWays:
     """First with a decimal point, then with a decimal comma."""
     if (plain := plain_numbers(texts)) is not None:
         return TwoWays(plain, _with_mark(texts, ",", "."))
+    texts = _without_unit(texts)
     percent = pc.ends_with(texts, "%").to_numpy(zero_copy_only=False)
     for pattern, replacement in (
         (r"^\((.*)\)$", r"-\1"),
@@ -41,6 +42,15 @@ def read_numbers(texts: pa.Array) -> TwoWays:
         texts = pc.replace_substring_regex(texts, pattern, replacement)
     scale = np.where(percent, 100, 1)
     return TwoWays(_with_mark(texts, ".", ",") / scale, _with_mark(texts, ",", ".") / scale)
+
+
+def _without_unit(texts: pa.Array) -> pa.Array:
+    """70 kg is a number if no cell has another unit."""
+    units = pc.extract_regex(texts, rf"^[\d.,+-]+[{_SPACE}]+(?P<unit>[\pL°][\pL\d/°²³]{{0,9}})$").flatten()[0]
+    distinct = pc.utf8_lower(units.drop_null()).unique()
+    if len(distinct) != 1:
+        return texts
+    return pc.if_else(pc.is_valid(units), pc.replace_substring_regex(texts, rf"[{_SPACE}]+\S+$", ""), texts)
 
 
 def _with_mark(texts: pa.Array, mark: Mark, group: Mark) -> Floats:

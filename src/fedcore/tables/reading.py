@@ -83,7 +83,9 @@ def _read_workbook(path: Path, reading: Reading) -> Table:
     rows = next(iter(candidates.values()), [])
     index = find_header(rows[:TOP_ROWS], reading, str(path))
     arrays = [pa.array(cells[index + 1 :], pa.string()) for cells in zip(*rows, strict=True)]
-    return assemble(rows[index], [without_filler(arrays, rows[index], last=True)], Interpreter(), str(path))
+    return assemble(
+        rows[index], [without_filler(arrays, rows[index], str(path), last=True)], Interpreter(), str(path)
+    )
 
 
 def _is_data(rows: list[list[str]], expected: set[str]) -> bool:

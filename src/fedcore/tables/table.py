@@ -1,5 +1,8 @@
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from fedcore.errors import BadData
 from fedcore.tables.column import Column, Indices, stacked
@@ -60,7 +63,23 @@ class Table:
         return Table((c for key, c in self.columns.items() if key not in keys), len(self), self.source)
 
 
+def aligned(tables: Sequence[Table]) -> list[Table]:
+    """A column that most tables have is empty in the others. One that few have is left out."""
+    holders = Counter(key for table in tables for key in table.columns)
+    names = {
+        key: c.name for table in tables for key, c in table.columns.items() if holders[key] > len(tables) / 2
+    }
+
+    def column(table: Table, name: str) -> Column:
+        return table[name] if name in table else Column(name, "empty", np.full(len(table), np.nan))
+
+    return [
+        Table([column(table, name) for name in names.values()], len(table), table.source) for table in tables
+    ]
+
+
 def stacked_tables(tables: Sequence[Table], source: str) -> Table:
-    names = {key: column.name for table in tables for key, column in table.columns.items()}
-    columns = [stacked([table[name] for table in tables]) for name in names.values()]
-    return Table(columns, sum(map(len, tables)), source)
+    columns = zip(*aligned(tables), strict=True)
+    return Table(
+        [parts[0] if len(parts) == 1 else stacked(parts) for parts in columns], sum(map(len, tables)), source
+    )

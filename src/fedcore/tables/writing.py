@@ -1,6 +1,7 @@
 """Writing CSV that a spreadsheet or a terminal shows, and never runs."""
 
 import csv
+import re
 from collections.abc import Iterable, Sequence
 from typing import TextIO
 
@@ -28,11 +29,22 @@ def write_csv(file: TextIO, columns: Sequence[Column], *, as_spelt: bool = False
 
 
 def _cells(column: Column, as_spelt: bool) -> Iterable[str]:
-    if not (as_spelt or column.meanings is None or column.problem or column.kind == "text"):
-        column = Column(column.name, column.kind, column.meanings[column.values])
     if column.spellings is None and column.kind != "date":
-        texts = column.values.astype(str).tolist()
-        return ["" if text == "nan" else text.removesuffix(".0") for text in texts]
+        return map(_plain, column.values)
     places, spellings = column.spelt()
+    if not (as_spelt or column.meanings is None or column.problem or column.kind == "text"):
+        days, texts = Column(column.name, column.kind, column.meanings).spelt()
+        # Digits that already say the same stay as they are: 00123 and 038.90 may be codes.
+        spellings = [
+            old if re.fullmatch(r"\d+\.?\d*", old) and float(old) == meaning else texts[place]
+            for old, meaning, place in zip(spellings, column.meanings, days, strict=True)
+        ]
     cells: list[str] = np.array(list(map(inert, spellings)), object)[places].tolist()
     return cells
+
+
+def _plain(number: np.floating) -> str:
+    text = str(number)
+    if "e+" in text:
+        return np.format_float_positional(number, trim="-")
+    return "" if text == "nan" else text.removesuffix(".0")

@@ -1,11 +1,18 @@
 """Local rules: hooks on the one training loop."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from fedcore.pieces import NonNegative, Slot
+
+
+class Pull(NamedTuple):
+    """Every step adds `strength * weight + offset` to each weight's gradient."""
+
+    strength: float
+    offsets: Sequence[Tensor]
 
 
 class LocalRule:
@@ -20,6 +27,18 @@ class LocalRule:
 
     def keep(self, model: nn.Module) -> None:
         """Called after training, to put in `state` whatever `receive` will need."""
+
+    def pull(self, weights: Sequence[Tensor]) -> Pull | None:
+        """Called with the global weights before each task: one site's, or many sites' along a first axis."""
+        return None
+
+    @property
+    def only_pulls(self) -> bool:
+        """Whether it leaves the other hooks alone. Only then can sites train together."""
+        return all(
+            getattr(type(self), hook) is getattr(LocalRule, hook)
+            for hook in ("receive", "keep", "start", "adjust")
+        )
 
     def start(self, weights: Sequence[Tensor]) -> None:
         """Called with the global weights, before the first step of each task."""
@@ -38,14 +57,9 @@ class Proximal(LocalRule):
 
     def __init__(self, *, mu: NonNegative = 0.01) -> None:
         self._mu = mu
-        self._anchors: list[Tensor] = []
 
-    def start(self, weights: Sequence[Tensor]) -> None:
-        self._anchors = [weight.clone() for weight in weights]
-
-    def adjust(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
-        for weight, gradient, anchor in zip(weights, gradients, self._anchors, strict=True):
-            gradient.add_(weight - anchor, alpha=self._mu)
+    def pull(self, weights: Sequence[Tensor]) -> Pull:
+        return Pull(self._mu, [-self._mu * weight for weight in weights])
 
 
 @LOCAL_RULES.register("alone")

@@ -28,6 +28,7 @@ def train(
     halves = [(p, weight) for p, weight in zip(parameters, weights, strict=True) if p.dtype != weight.dtype]
     step = OPTIMIZERS[recipe.optimizer](weights, recipe.lr)
     rule.start(weights)
+    pull = rule.pull(weights)
 
     torch.manual_seed(seed)  # for dropout
     model.train()
@@ -47,6 +48,10 @@ def train(
             for gradient, weight in zip(gradients, weights, strict=True):
                 if recipe.weight_decay and weight.ndim > 1:  # biases are free
                     gradient.add_(weight, alpha=recipe.weight_decay)
+            for gradient, weight, offset in (
+                zip(gradients, weights, pull.offsets, strict=True) if pull else ()
+            ):
+                gradient.add_(weight, alpha=pull.strength if pull else 0).add_(offset)
             rule.adjust(weights, gradients)
             step(gradients)
             for parameter, weight in halves:
@@ -56,10 +61,14 @@ def train(
     return float(total) / max(seen, 1)
 
 
-def _batches(count: int, recipe: Recipe, seed: int, *, avoid_lone_row: bool) -> Iterator[Tensor]:
+def shuffles(count: int, epochs: int, seed: int) -> Iterator[Tensor]:
     random = torch.Generator().manual_seed(seed)
-    for _ in range(recipe.epochs if count else 0):
-        batches = list(torch.randperm(count, generator=random).split(recipe.batch_size))
+    return (torch.randperm(count, generator=random) for _ in range(epochs))
+
+
+def _batches(count: int, recipe: Recipe, seed: int, *, avoid_lone_row: bool) -> Iterator[Tensor]:
+    for order in shuffles(count, recipe.epochs if count else 0, seed):
+        batches = list(order.split(recipe.batch_size))
         if avoid_lone_row and count % recipe.batch_size == 1:
             batches[-2:] = [torch.cat(batches[-2:])]
         yield from batches

@@ -4,7 +4,7 @@ from typing import NamedTuple
 from fedcore.job import Job
 
 SMALLEST_BATCH = 16
-MOST_STEPS = 32  # in an epoch, if the job sets no batch size
+MOST_STEPS = 48  # in an epoch, if the job sets no batch size; it is then a power of two
 
 
 class Recipe(NamedTuple):
@@ -24,5 +24,5 @@ class Recipe(NamedTuple):
             lr=job.lr * (1 - job.lr_decay * (1 - math.cos(math.pi * done)) / 2),
             weight_decay=job.penalty / max(all_rows, 1),
             epochs=job.epochs,
-            batch_size=job.batch_size or max(SMALLEST_BATCH, math.ceil(own_rows / MOST_STEPS)),
+            batch_size=job.batch_size or max(SMALLEST_BATCH, 1 << (own_rows // MOST_STEPS).bit_length()),
         )

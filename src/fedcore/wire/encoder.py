@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import msgpack
 
-from fedcore.wire.frames import PREFIX, RECORD_TAG, SLICE_TAG, Record, slices
+from fedcore.wire.frames import PREFIX, RECORD_TAG, SLICE_BYTES, SLICE_TAG, Record, slices
 
 HEARTBEAT = PREFIX.pack(RECORD_TAG, 0)
 
@@ -21,3 +21,9 @@ def encode(record: Record, payloads: Iterable[memoryview] = ()) -> Iterator[byte
             pending = b""
     if pending:
         yield pending
+
+
+def encoded_size(record: Record) -> int:
+    """The bytes that `encode` gives for this record and its tensors."""
+    sizes = [spec.nbytes for spec in record.specs.values()]
+    return sum(map(len, encode(record))) + sum(size + PREFIX.size * -(-size // SLICE_BYTES) for size in sizes)

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,8 +14,8 @@ from fedcore.errors import BadData
 from fedcore.job import Job
 from fedcore.tables import Column, Reading, Table
 from fedcore.tables.column import Indices
-from fedcore.tables.table import stacked_tables
-from fedcore.text import listing, plural
+from fedcore.tables.table import aligned, stacked_tables
+from fedcore.text import plural
 
 logger = logging.getLogger(__name__)
 
@@ -56,18 +56,11 @@ def _alike(tables: list[Table]) -> list[Table]:
     labels = [table[LABEL] for table in tables]
     # Some copies name only the family of an attack. The other files' labels must then be as coarse.
     coarse = any(spelling in FAMILIES for label in labels for spelling in label.spelt()[1])
-    holders = Counter(key for table in tables for key in table.columns)
-    rare = [key for key, count in holders.items() if count <= len(tables) / 2]
-    names = {key: column.name for table in tables for key, column in table.without(*rare).columns.items()}
-    if rare:
-        logger.info("Left out, as most files lack them: %s.", listing(rare))
     alike = []
-    for table, label in zip(tables, labels, strict=True):
+    for table, label in zip(aligned(tables), labels, strict=True):
         if label.spellings is not None:
             label = replace(label, spellings=np.array([_attack(s, coarse) for s in label.spellings], object))
-        lacking = (name for name in names.values() if name not in table)
-        gaps = (Column(name, "empty", np.full(len(table), np.nan)) for name in lacking)
-        alike.append(table.without(*rare).adding(label, *gaps))
+        alike.append(table.adding(label))
     return alike
 
 

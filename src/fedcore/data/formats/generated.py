@@ -1,7 +1,9 @@
 """Sets that need no file."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from fedcore.errors import BadData
 from fedcore.job import Job
 from fedcore.pieces import NonNegative
 from fedcore.preparation import InputSpec
-from fedcore.randomness import generator
+from fedcore.randomness import derive_seed, generator
 from fedcore.tables import Column, Reading, Table
 
 MOST_ROWS = 50_000  # one synthetic client in 3,000 is cut to this; among 100,000, some would have a million
@@ -67,9 +69,13 @@ class Synthetic(_OfVectors):
     def read(self, path: Path, reading: Reading, job: Job) -> Parts:
         return {str(share + 1): self.site(job.seed, share) for share in range(job.clients)}
 
+    def size(self, seed: int, share: int) -> int:
+        normal = NormalDist(4, 2).inv_cdf((derive_seed(seed, "size", share) % 2**52 + 0.5) / 2**52)
+        return min(int(math.exp(normal)) + 50, MOST_ROWS)
+
     def site(self, seed: int, share: int) -> Samples:
         random = generator(seed, "synthetic", share)
-        size = min(int(random.lognormal(4, 2)) + 50, MOST_ROWS)
+        size = self.size(seed, share)
         if self.iid:
             weights, center = generator(seed, "synthetic").normal(size=(61, 10)), np.zeros(60)
         else:

@@ -2,11 +2,11 @@
 
 from fedcore.preparation import Target
 from fedcore.training.objectives.classification import Classification
-from fedcore.training.objectives.objective import SCORES, Objective, Scores
+from fedcore.training.objectives.objective import SCORES, Objective, RowByRow, Scores
 from fedcore.training.objectives.regression import Regression
 from fedcore.training.objectives.survival import Survival
 
-__all__ = ["SCORES", "Objective", "Scores", "objective_for"]
+__all__ = ["SCORES", "Objective", "RowByRow", "Scores", "objective_for"]
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "classification": Classification,

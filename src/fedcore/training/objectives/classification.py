@@ -4,16 +4,15 @@ import torch
 from torch import Tensor, nn
 
 from fedcore.layout import Tensors
-from fedcore.messages import Validation
 from fedcore.preparation import Target
-from fedcore.training.objectives.objective import Objective, Scores
+from fedcore.training.objectives.objective import RowByRow, Scores
 from fedcore.wire.frames import Specs, TensorSpec
 
 BINS = 200
 LOG_ODDS_RANGE = 12.5
 
 
-class Classification(Objective):
+class Classification(RowByRow):
     """Rare classes are favoured when a class is chosen, not in the loss, so probabilities stay true."""
 
     score = "accuracy"
@@ -35,8 +34,14 @@ class Classification(Objective):
     def probabilities(self, outputs: Tensor) -> Tensor:
         return (outputs.double() + self._unsampled).softmax(dim=1)
 
-    def validation(self, outputs: Tensor, labels: Tensor) -> Validation:
-        return Validation(len(labels), int((self.predictions(outputs) == labels).sum()))
+    def losses_and_slopes(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        logs, places = outputs.log_softmax(dim=-1), labels[..., None]
+        return logs.gather(-1, places)[..., 0].neg_(), logs.exp_().scatter_add_(
+            -1, places, outputs.new_full(places.shape, -1)
+        )
+
+    def credit(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return (self.predictions(outputs) == labels).double()
 
     def sums(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
         """The confusion matrix, and for each class a histogram of its log-odds on other rows and its own."""

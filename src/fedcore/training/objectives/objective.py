@@ -9,6 +9,7 @@ from fedcore.preparation import Target
 from fedcore.wire.frames import Specs
 
 SCORES = ("accuracy", "precision", "recall", "f1", "auc", "r2", "rmse", "c_index")
+FEWEST_ROWS = 5  # the sums of fewer quantities or times would give them away
 
 Scores = dict[str, float | None]
 
@@ -54,3 +55,18 @@ class Objective(ABC):
     def probabilities(self, outputs: Tensor) -> Tensor:
         """A column for each class."""
         return outputs[:, :0]
+
+
+class RowByRow(Objective):
+    """An objective whose loss and score are means over rows. Many sites can then be trained in one stack."""
+
+    @abstractmethod
+    def losses_and_slopes(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's loss, and its gradient by the outputs. Rows may lie along two axes."""
+
+    @abstractmethod
+    def credit(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """Each row's score, as float64."""
+
+    def validation(self, outputs: Tensor, labels: Tensor) -> Validation:
+        return Validation(len(labels), float(self.credit(outputs, labels).sum()))

@@ -4,15 +4,13 @@ import torch
 from torch import Tensor, nn
 
 from fedcore.layout import Tensors
-from fedcore.messages import Validation
-from fedcore.training.objectives.objective import Objective, Scores
+from fedcore.training.objectives.objective import FEWEST_ROWS, RowByRow, Scores
 from fedcore.wire.frames import Specs, TensorSpec
 
 LINEAR_BEYOND = 3.0  # standard deviations of the target; a bounded gradient cannot blow up
-FEWEST_ROWS = 5  # the sums of fewer targets would give them away
 
 
-class Regression(Objective):
+class Regression(RowByRow):
     """The model works on the standardised target."""
 
     score = "r2"
@@ -23,9 +21,13 @@ class Regression(Objective):
     def predictions(self, outputs: Tensor) -> Tensor:
         return outputs[:, 0].double() * self.target.scale + self.target.center
 
-    def validation(self, outputs: Tensor, labels: Tensor) -> Validation:
+    def losses_and_slopes(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        losses = nn.functional.huber_loss(outputs[..., 0], labels, reduction="none", delta=LINEAR_BEYOND)
+        return losses, (outputs - labels[..., None]).clamp_(-LINEAR_BEYOND, LINEAR_BEYOND)
+
+    def credit(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """Against the variance of the training rows, which is 1."""
-        return Validation(len(labels), len(labels) - float((outputs[:, 0] - labels).square().sum()))
+        return 1 - (outputs[:, 0] - labels).double().square()
 
     def sums(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
         told = labels.double()[: None if len(labels) >= FEWEST_ROWS else 0]

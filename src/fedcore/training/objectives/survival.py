@@ -3,10 +3,10 @@ from torch import Tensor
 
 from fedcore.layout import Tensors
 from fedcore.messages import Validation
-from fedcore.training.objectives.objective import Objective, Scores
+from fedcore.training.objectives.objective import FEWEST_ROWS, Objective, Scores
 from fedcore.wire.frames import Specs, TensorSpec
 
-TIME_BINS = 100
+TIME_BINS = 32  # few, so that a bin says little about one patient
 RISK_BINS = 200
 
 
@@ -37,6 +37,7 @@ class Survival(Objective):
         cells = (labels[:, 1].long() * TIME_BINS + _bin(times, TIME_BINS)) * RISK_BINS + _bin(
             risks, RISK_BINS
         )
+        cells = cells[: None if len(cells) >= FEWEST_ROWS else 0]
         return {"counts": cells.bincount(minlength=2 * TIME_BINS * RISK_BINS).view(2, TIME_BINS, RISK_BINS)}
 
     @property
@@ -47,13 +48,14 @@ class Survival(Objective):
         return float(sums["counts"].double().sum()) if sums["counts"].min() >= 0 else None
 
     def scores(self, sums: Tensors) -> Scores:
-        """Harrell's C. A row censored in an event's bin of time counts as having outlived it."""
+        """Harrell's C. Within a bin of time, any row is as likely to have outlived an event as not."""
         censored, events = sums["counts"].double()
         everyone = censored + events
-        outliving = everyone.flip(0).cumsum(0).flip(0) - events
-        pairs = float(events.sum(dim=1) @ outliving.sum(dim=1))
-        concordant = float((events * (outliving.cumsum(dim=1) - outliving / 2)).sum())
-        return {"c_index": concordant / pairs if pairs else None}
+        outliving = everyone.flip(0).cumsum(0).flip(0) - everyone / 2
+        selves = float(events.sum()) / 2  # each event has just been paired with half of itself, as a tie
+        pairs = float(events.sum(dim=1) @ outliving.sum(dim=1)) - selves
+        concordant = float((events * (outliving.cumsum(dim=1) - outliving / 2)).sum()) - selves / 2
+        return {"c_index": concordant / pairs if pairs > 0 else None}
 
 
 def _bin(position: Tensor, bins: int) -> Tensor:

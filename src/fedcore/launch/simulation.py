@@ -1,0 +1,73 @@
+"""Running one job on the virtual clock."""
+
+import itertools
+import statistics
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fedcore.client.worker import Worker
+from fedcore.data.population import Population
+from fedcore.identity.names import site_ids
+from fedcore.programs.federation import federate
+from fedcore.programs.plan import make_plan
+from fedcore.programs.run import Run
+from fedcore.randomness import derive_seed
+from fedcore.runs import Event, Listener, RunFolder
+from fedcore.runs.claim import MODEL
+from fedcore.runs.folder import EVENTS_FORMAT
+from fedcore.runs.model_file import write_model
+from fedcore.sim.port import VirtualPort, run_to_end
+from fedcore.sim.sites import VirtualSites
+
+
+def simulate_job(
+    population: Population, out: Path | None, workers: int, cluster: str | None, listener: Listener
+) -> dict[str, Any]:
+    job, moments = population.job, []
+
+    def listen(event: Event) -> None:
+        if event["event"] in ("started", "round"):  # wall time stays out of the events, which must repeat
+            moments.append((time.monotonic(), event.get("round", 0)))
+        listener(event)
+
+    threads, port = torch.get_num_threads(), VirtualPort()
+    torch.set_num_threads(1)  # the number of threads shows in a result's last bits
+    try:
+        names = site_ids(population.names)
+        sites = VirtualSites(port, population, names, workers, cluster)
+        with (
+            closing(sites),
+            torch.random.fork_rng(devices=[]),
+            RunFolder(job, out, listen, fresh=True) as folder,
+        ):
+            run = Run(make_plan(job, names=names), folder, port, nonce=derive_seed(job.seed, "run") >> 1)
+            run.log("simulating", format=EVENTS_FORMAT)
+            summary = run_to_end(federate(run))
+            rounds = [
+                (end - start) / (last - first) for (start, first), (end, last) in itertools.pairwise(moments)
+            ]
+            summary |= {
+                "seconds": time.monotonic() - moments[0][0],
+                "virtual_seconds": summary["seconds"],
+                "round_seconds": statistics.median(rounds),
+            }
+            _save_personal_models(run, sites)
+            folder.save_summary(summary)
+            return summary
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _save_personal_models(run: Run, sites: VirtualSites) -> None:
+    if not (states := sites.personal_states()) or not run.preparation:
+        return
+    worker = Worker(run.job, run.preparation)
+    for site, state in states.items():
+        worker.load(run.model.segments, state)
+        path = run.folder.path / f"site-{site}" / MODEL
+        path.parent.mkdir(exist_ok=True)
+        write_model(path, worker.binding.layout.unpack(worker.binding.dump_whole()), run.job, run.preparation)

@@ -1,0 +1,99 @@
+"""What a client runs on: its speed, its link, when it is online, and how often it drops a task."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Annotated, NamedTuple
+
+import numpy as np
+from pydantic import Field
+
+from fedcore.job import Job
+from fedcore.pieces import NonNegative, Positive, Slot
+from fedcore.randomness import derive_seed, generator
+from fedcore.sim.trace import read_trace
+
+DEFAULT_SPEEDS = "lognormal:sigma=1"
+BYTES_PER_MEGABIT = 125_000
+
+Sigma = Annotated[float, Field(ge=0, le=10)]
+Random = np.random.Generator
+Absences = Iterator[tuple[float, float]]  # from and until, in order
+
+SPEEDS: Slot[Callable[[Random], float]] = Slot("speeds", inputs=1)
+BANDWIDTHS: Slot[Callable[[Random], tuple[float, float]]] = Slot("bandwidth", inputs=1)
+AVAILABILITIES: Slot[Callable[[Random], Absences]] = Slot("availability", inputs=1)
+
+
+@SPEEDS.register("lognormal")
+def lognormal(random: Random, *, sigma: Sigma = 1, median: NonNegative = 1e-4) -> float:
+    """Seconds for each row of each epoch, spread log-normally around the median."""
+    return median * random.lognormal(0, sigma)
+
+
+@SPEEDS.register("equal")
+def equal(random: Random, *, seconds: NonNegative = 1e-6) -> float:
+    """The same seconds for each row at every site. The default is too little to slow bench down."""
+    return seconds
+
+
+@BANDWIDTHS.register("lognormal")
+def lognormal_link(
+    random: Random, *, down: Positive = 20, up: Positive = 5, sigma: Sigma = 1
+) -> tuple[float, float]:
+    """Megabits a second, spread log-normally around these medians. With sigma=0 all links are equal."""
+    factor = random.lognormal(0, sigma)
+    return down * factor, up * factor
+
+
+@AVAILABILITIES.register("exponential")
+def exponential(random: Random, *, on: Positive = 60, off: Positive = 60) -> Absences:
+    """Online and offline by turns, for exponentially distributed times with these means in seconds."""
+    leaves = 0.0 if random.random() < off / (on + off) else random.exponential(on)
+    while True:
+        returns = leaves + random.exponential(off)
+        yield leaves, returns
+        leaves = returns + random.exponential(on)
+
+
+class Device(NamedTuple):
+    seconds_per_row: float
+    down: float = math.inf  # megabits a second
+    up: float = math.inf
+    dropout: float = 0.0
+    absences: tuple[tuple[float, float], ...] | None = None  # if a trace gives them
+
+    def training_seconds(self, rows: int, job: Job) -> float:
+        return self.seconds_per_row * rows * job.epochs
+
+    def drops_at(self, job: Job, site: str, turn: int) -> float | None:
+        """How far through a training task it drops out, if it does."""
+        draw = derive_seed(job.seed, "dropout", site, turn) / 2**63 if self.dropout else 1
+        return draw / self.dropout if draw < self.dropout else None
+
+
+class Devices:
+    """Each is drawn when it is first wanted, so an idle client costs nothing."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._speed = SPEEDS.build(job.speeds or DEFAULT_SPEEDS)
+        self._bandwidth = BANDWIDTHS.build(job.bandwidth) if job.bandwidth else None
+        self._availability = AVAILABILITIES.build(job.availability) if job.availability else None
+        self._trace = read_trace(job.trace) if job.trace else [{}]
+        self.are_ever_absent = bool(self._availability) or any("absences" in row for row in self._trace)
+
+    def __getitem__(self, share: int) -> Device:
+        job = self._job
+        link = (
+            self._bandwidth(generator(job.seed, "bandwidth", share)) if self._bandwidth else (math.inf,) * 2
+        )
+        drawn = Device(self._speed(generator(job.seed, "speed", share)), link[0], link[1], job.dropout)
+        return drawn._replace(**self._trace[share % len(self._trace)])
+
+    def absences(self, share: int) -> Absences:
+        if (given := self._trace[share % len(self._trace)].get("absences")) is not None:
+            absences: Absences = iter(given)
+            return absences
+        if self._availability:
+            return self._availability(generator(self._job.seed, "availability", share))
+        return iter(())

@@ -1,0 +1,181 @@
+"""The sites' end of the virtual port: what each does with a message, and when the server hears back."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+
+from fedcore.attacks import attack_of
+from fedcore.client.worker import Outcome, State
+from fedcore.data.population import Population
+from fedcore.errors import Refused
+from fedcore.layout import Tensors
+from fedcore.messages import Failure, Findings, Goodbye, Message, Ready, Task, Welcome
+from fedcore.preparation import Preparation
+from fedcore.preparing.findings import Inspector
+from fedcore.programs.port import Connected, Disconnected, Received
+from fedcore.sim.backlog import Backlog, Work
+from fedcore.sim.collusion import Collusion
+from fedcore.sim.devices import BYTES_PER_MEGABIT, Absences, Devices
+from fedcore.sim.hosts import Hosts, Request
+from fedcore.sim.port import VirtualPort, size_of
+
+
+class VirtualSites:
+    """Only training takes time. Every device is there at the start, and for the final evaluation."""
+
+    def __init__(
+        self,
+        port: VirtualPort,
+        population: Population,
+        names: Sequence[str],
+        workers: int,
+        cluster: str | None,
+    ) -> None:
+        self._port, self._clock, self._population, self._job = port, port.clock, population, population.job
+        self._names, self._shares = names, {name: share for share, name in enumerate(names)}
+        self._workers, self._cluster = workers, cluster
+        self._devices = Devices(self._job)
+        self._device = cache(self._devices.__getitem__)
+        self._backlog: Backlog | None = None
+        self._holding: dict[str, Work | Task] = {}
+        self._states: dict[str, dict[int, State]] = {}  # by the task that made each
+        self._offline: dict[str, None] = {}
+        self._is_training = self._is_over = False
+        port.sites = self
+        port.arrived.extend(map(Connected, names))
+
+    def close(self) -> None:
+        if self._backlog:
+            self._backlog.close()
+
+    def refused(self, site: str, reason: str) -> None:
+        if not reason.startswith("the run has stopped"):  # then the program raises the cause itself
+            raise Refused(f"Site {site}: {reason}.")
+
+    def receive(self, site: str, message: Message, tensors: Tensors, size: int) -> None:
+        if isinstance(message, Task) and site not in self._offline:
+            self._begin(site, message, tensors, size)
+        elif isinstance(message, Welcome):
+            try:
+                self._say(site, self._answer_welcome(self._shares[site], message))
+            except Refused as error:
+                raise Refused(f"Site {site}: {error}") from None
+
+    def _say(
+        self, site: str, message: Message, tensors: Tensors | None = None, size: int | None = None
+    ) -> None:
+        self._port.bytes_up += size or size_of(message, tensors or {})
+        self._port.arrived.append(Received(site, message, tensors or {}))
+
+    def _answer_welcome(self, share: int, welcome: Welcome) -> Findings | Ready:
+        if welcome.question:
+            inspector = Inspector(self._population.as_trained(share), self._job)
+            return Findings(
+                number=welcome.number, findings=inspector.answer(welcome.question, welcome.preparation)
+            )
+        assert welcome.preparation
+        if not self._backlog:
+            self._open(welcome.preparation)
+        known = self._population.training_rows(share)
+        examples = len(self._hosts.member(share).train) if known is None else known
+        return self._ready.model_copy(update={"examples": examples})
+
+    def _open(self, preparation: Preparation) -> None:
+        self._hosts = Hosts(self._population, self._names, preparation)
+        self._backlog = Backlog(self._hosts, self._workers, self._cluster)
+        binding = self._hosts.worker.binding
+        self._ready = Ready(entries=binding.layout.entries, frozen_digest=binding.frozen_digest(), examples=0)
+        colludes = attack_of(self._job).colludes
+        self._collusion = Collusion(self._job, binding.layout, self._backlog) if colludes else None
+
+    def _begin(self, site: str, task: Task, weights: Tensors, size: int) -> None:
+        assert self._backlog
+        self._abandon(site)
+        if task.kind == "finish":
+            return self._say(site, Goodbye())
+        self._enter_phase_of(task)
+        share, seconds, rows = self._shares[site], 0.0, 0
+        if task.kind == "train":
+            device, rows = self._device(share), len(self._hosts.member(share).train)
+            seconds = size / BYTES_PER_MEGABIT / device.down + device.training_seconds(rows, self._job)
+            if (fraction := device.drops_at(self._job, site, task.turn)) is not None:
+                self._holding[site] = task
+                return self._clock.at(self._clock.now + fraction * seconds, self._drop_out, site, task)
+        work = self._holding[site] = Work(
+            Request(share, task, weights, self._recall(site, task)), rows, self._clock.now + seconds
+        )
+        self._backlog.add(work)
+        if self._collusion and task.kind == "train":
+            self._collusion.observe(work)
+        self._clock.at(work.due, self._computed, site, work)
+
+    def _enter_phase_of(self, task: Task) -> None:
+        if task.kind == "train" and not self._is_training:
+            self._is_training = True
+            for share, site in enumerate(self._names if self._devices.are_ever_absent else ()):
+                self._plan_absence(site, self._devices.absences(share))
+        elif task.kind == "evaluate" and not self._is_over:
+            self._is_over = True
+            for site in list(self._offline):
+                self._return(site, iter(()))
+
+    def _recall(self, site: str, task: Task) -> State:
+        """As the site's last task that counted left it."""
+        if not (states := self._states.get(site)):
+            return {}
+        self._states[site] = {number: states[number] for number in task.lineage[:1] if number in states}
+        return next(iter(self._states[site].values()), {})
+
+    def personal_states(self) -> dict[str, State]:
+        return {site: state for site, states in self._states.items() for state in states.values()}
+
+    def _abandon(self, site: str) -> None:
+        if isinstance(work := self._holding.pop(site, None), Work):
+            work.wanted = False
+
+    def _drop_out(self, site: str, task: Task) -> None:
+        if self._holding.get(site) is task:
+            del self._holding[site]
+            self._say(site, Failure(task=task.id, reason="", dropped_out=True))
+
+    def _computed(self, site: str, work: Work) -> None:
+        if self._holding.get(site) is not work:
+            return
+        assert self._backlog
+        outcome, task = self._backlog.outcome(work), work.request.task
+        size, seconds = size_of(outcome.reply, outcome.tensors), 0.0
+        if task.kind == "train":
+            seconds = size / BYTES_PER_MEGABIT / self._device(work.request.share).up
+            if self._collusion:
+                outcome = self._collusion.sent(work, outcome)
+            if outcome.state:
+                self._states.setdefault(site, {})[task.id] = outcome.state
+        if seconds:
+            self._clock.at(self._clock.now + seconds, self._uploaded, site, work, outcome, size)
+        else:
+            self._uploaded(site, work, outcome, size)
+
+    def _uploaded(self, site: str, work: Work, outcome: Outcome, size: int) -> None:
+        if self._holding.get(site) is work:
+            del self._holding[site]
+            self._say(site, outcome.reply, outcome.tensors, size)
+
+    def _plan_absence(self, site: str, absences: Absences) -> None:
+        if absence := next(absences, None):
+            self._clock.at(absence[0], self._leave, site, absence[1], absences)
+
+    def _leave(self, site: str, until: float, absences: Absences) -> None:
+        if self._is_over:
+            return
+        self._abandon(site)
+        self._offline[site] = None
+        self._say(site, Goodbye())
+        self._port.arrived.append(Disconnected(site, "it went offline"))
+        if until < math.inf:
+            self._clock.at(until, self._return, site, absences)
+
+    def _return(self, site: str, absences: Absences) -> None:
+        if site in self._offline:
+            del self._offline[site]
+            self._port.arrived.append(Connected(site))
+            self._plan_absence(site, absences)
