@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import venv
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -110,3 +111,20 @@ def model_extremes(path):
 def check_moved(extremes, expected):
     if not all(abs(value - expected) < 1e-3 * expected for value in extremes):
         raise RuntimeError(f"The weights should be {expected}, but range over {extremes}.")
+
+
+def install_beside(name, *installs):
+    """A peer gets an environment of its own, .venv-NAME."""
+    home = HERE.parent / f".venv-{name}"
+    if not (home / "installed").exists():
+        venv.create(home, with_pip=True)
+        for arguments in installs:
+            subprocess.run([home / "bin/python", "-m", "pip", "install", "--quiet", *arguments], check=True)
+        (home / "installed").touch()
+
+
+def isolate():
+    """Start this script again, in a network namespace that has only loopback."""
+    os.environ["FEDCORE_ISOLATED"] = "1"
+    inside = ["sh", "-c", 'ip link set lo up && exec "$@"', "-", sys.executable, *sys.argv]
+    os.execvp("unshare", ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else []), *inside])

@@ -11,11 +11,9 @@ import itertools
 import json
 import os
 import statistics
-import subprocess
 import sys
-import venv
 
-from harness import HERE, check_moved, model_extremes, staged
+from harness import HERE, check_moved, install_beside, isolate, model_extremes, staged
 from workloads import STEP, WARM_UP_ROUNDS, WORKLOADS
 
 FLOWER = "flwr==1.42.0"
@@ -77,21 +75,13 @@ def run_bare(name):
         return checked_round(output, workload)
 
 
-def isolate():
-    if not FLOWER_PYTHON.with_name("flwr").exists():
-        venv.create(FLOWER_PYTHON.parents[1], with_pip=True)
-        subprocess.run([FLOWER_PYTHON, "-m", "pip", "install", "--quiet", FLOWER], check=True)
-    inside = ["sh", "-c", 'ip link set lo up && exec "$@"', "-", sys.executable, *sys.argv, "--isolated"]
-    os.execvp("unshare", ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else []), *inside])
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=list(TARGETS), help=", ".join(WORKLOADS))
     parser.add_argument("--repeats", type=int, default=3, help="runs of each, taken in turn")
-    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if not options.isolated:
+    if "FEDCORE_ISOLATED" not in os.environ:
+        install_beside("flower", [FLOWER])
         isolate()
     print("workload   fedcore s  Flower s  faster (range)     bare TLS s  fedcore MiB  Flower MiB  target")
     for name in options.workloads:

@@ -1,6 +1,7 @@
 """Columns that say who a row is about, or hold prose. They are no features, and their values stay here."""
 
 import re
+from functools import lru_cache
 
 import numpy as np
 
@@ -24,6 +25,7 @@ _IF_VARIED = re.compile(
     r"(.* )?(id|identifier|uid|uuid|mrn|ssn|ip|e ?mail|(tele)?phone( number)?|address|street|zip( ?code)?|"
     r"post(al)? ?code|iban|url)|index|no|nr|num|number|subject|participant|person|customer|case|record|row"
 )
+_GROUPING = re.compile(rf"(?!hospital)({_ONE}|subject|participant|(full )?name)")
 _PROSE = re.compile(r"(.* )?(comment|note|remark|narrative|free ?text)s?")
 
 VARIED = 20
@@ -32,6 +34,7 @@ FEWEST_TO_JUDGE = 30
 MOST_VISITS = 50
 
 
+@lru_cache(maxsize=2**16)
 def _words(name: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
 
@@ -94,5 +97,5 @@ def subjects(table: Table) -> Indices | None:
 
 def _may_group(column: Column) -> bool:
     words = _words(column.name)
-    names_one = re.fullmatch(rf"(?!hospital)({_ONE}|subject|participant|(full )?name)", words)
+    names_one = _GROUPING.fullmatch(words)
     return is_named_identifier(column) if names_one else runs_in_blocks(column)

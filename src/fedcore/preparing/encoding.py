@@ -85,6 +85,13 @@ def encode_holding(holding: Holding, preparation: Preparation, random: np.random
     labels = labels_of(holding.samples, target)
     if target.benign_kept < 1:
         benign = random.permutation(np.flatnonzero(labels.numpy()[holding.train] == target.benign))
-        train = np.delete(holding.train, benign[int(np.ceil(len(benign) * target.benign_kept)) :])
+        train = np.delete(train, benign[int(np.ceil(len(benign) * target.benign_kept)) :])
     labels = labels.float() if labels.is_floating_point() else labels
-    return [encode(samples, rows, labels[rows], preparation) for rows in (train, *others)]
+    if samples.inputs:
+        return [encode(samples, rows, labels[rows], preparation) for rows in (train, *others)]
+    rows, sizes = (
+        np.concatenate([train, *others]),
+        [len(train), *map(len, others)],
+    )  # one pass over the columns
+    whole = encode(samples, rows, labels[rows], preparation)
+    return list(map(Rows, whole.inputs.split(sizes), whole.labels.split(sizes)))

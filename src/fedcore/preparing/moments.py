@@ -41,7 +41,8 @@ def moments_of(column: Floats) -> Moments:
     gaps = len(column) - len(values)
     # Up to four values that lie far beyond all others would show through the sums, so they stay out.
     # In a column that is otherwise constant, these are the rare values.
-    distances = np.abs(values - np.median(values[:: 1 + len(values) // 100_000]))
+    sample = values[:: 1 + len(values) // 100_000]
+    distances = np.abs(values - np.partition(sample, len(sample) // 2)[len(sample) // 2])
     values = values[distances <= STANDS_OUT * np.partition(distances, -COMMON)[-COMMON]]
     logs = signed_log(values)
     sums = values.sum(), np.square(values).sum(), np.abs(values).sum(), logs.sum(), np.square(logs).sum()

@@ -22,7 +22,7 @@ from fedcore.wire.frames import total_bytes
 
 AHEAD_BYTES = 2**28  # of results that are computed before they are due
 MOST_AHEAD = 1024
-STACK_BYTES = 2**22  # of weights in one stack: beyond a cache's size, more gains nothing
+STACK_BYTES = 2**23  # of weights in one stack: beyond a cache's size, more gains nothing
 MOST_STACKED = 50
 EVALUATIONS_TOGETHER = 64
 SECONDS_BEFORE_PROCESSES = 1.0  # a shorter run would be over before they have started

@@ -39,6 +39,7 @@ class VirtualSites:
         self._backlog: Backlog | None = None
         self._holding: dict[str, Work | Task] = {}
         self._states: dict[str, dict[int, State]] = {}  # by the task that made each
+        self._inspectors: dict[int, Inspector] = {}
         self._offline: dict[str, None] = {}
         self._is_training = self._is_over = False
         port.sites = self
@@ -69,11 +70,14 @@ class VirtualSites:
 
     def _answer_welcome(self, share: int, welcome: Welcome) -> Findings | Ready:
         if welcome.question:
-            inspector = Inspector(self._population.as_trained(share), self._job)
+            if share not in self._inspectors:
+                self._inspectors[share] = Inspector(self._population.as_trained(share), self._job)
+            inspector = self._inspectors[share]
             return Findings(
                 number=welcome.number, findings=inspector.answer(welcome.question, welcome.preparation)
             )
         assert welcome.preparation
+        self._inspectors.pop(share, None)
         if not self._backlog:
             self._open(welcome.preparation)
         known = self._population.training_rows(share)

@@ -50,7 +50,7 @@ class Column:
     def take(self, rows: Indices) -> "Column":
         values = self.values[rows]
         if self.spellings is None or self.meanings is None or len(self.spellings) < len(rows):
-            return replace(self, values=values)
+            return Column(self.name, self.kind, values, self.spellings, self.meanings, self.problem)
         used, places = np.unique(values, return_inverse=True)
         return replace(self, values=places, spellings=self.spellings[used], meanings=self.meanings[used])
 

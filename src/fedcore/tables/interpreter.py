@@ -109,8 +109,8 @@ class _Cells:
         ):
             row = np.flatnonzero(strays[self.places])[0]
             self.problem = (
-                f"has {quoted(self.spellings[self.places[row]])} in row {rows_before + row + 1:,}, which is not a "
-                f"{self.kind}. Correct or empty such cells, or name the column in --category or --drop"
+                f"has {quoted(self.spellings[self.places[row]])} in row {rows_before + row + 1:,}, which "
+                f"is not a {self.kind}. Correct or empty such cells, or name it in --category or --drop"
             )
         elif strays.any() or (readable <= FEW_VALUES and pc.any(pc.equal(lower, "none")).as_py()):
             self.kind = "text"

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from functools import lru_cache
 
 # 'None' and '-' are values in a column of text, such as complications or a test's result.
 NO_TEXT = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "\\n"})
@@ -23,6 +24,7 @@ def _folded(text: str) -> str:
     return unicodedata.normalize("NFKC", tidy(text)).casefold()
 
 
+@lru_cache(maxsize=2**16)
 def name_key(name: str) -> str:
     """`Blood Pressure`, `blood_pressure` and ` BLOOD  PRESSURE` are one column."""
     return " ".join(_folded(name).replace("_", " ").split())

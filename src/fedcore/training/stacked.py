@@ -79,6 +79,7 @@ class Stack:
     def _parameters(self) -> list[Tensor]:
         return [part for pair in zip(self._weights, self._biases, strict=True) for part in pair]
 
+    @torch.inference_mode()
     def validate(self, held: Held, objective: RowByRow) -> list[Validation | None]:
         outputs = _forward(self._weights, self._biases, held.inputs)[-1].cpu()
         credit = objective.credit(outputs.flatten(0, 1), held.labels.cpu().flatten()).view(outputs.shape[:2])
@@ -89,6 +90,7 @@ class Stack:
             for count, total in zip(held.counts, sums, strict=True)
         ]
 
+    @torch.inference_mode()
     def train(
         self,
         rows: Sequence[Rows],

@@ -1,0 +1,93 @@
+"""Client updates a second: `fedcore simulate` beside a plain loop, pfl and BlazeFL.
+
+    .venv/bin/python benchmarks/simulation.py [WORKLOAD ...] [--repeats 3]
+
+The peers are installed into .venv-peers on first use. Everything runs in a network namespace with only
+loopback. fedcore also validates each client before and after it trains, and logs each update.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+
+import pandas as pd
+import torch
+from harness import FEDCORE, HERE, install_beside, isolate, staged
+from simulated import BATCH, CLIENTS, LR, ROWS, WORKLOADS, rows_of
+
+PEERS = ("plain", "pfl", "blazefl")
+TARGETS = {"small_mlp": "10x the plain loop", "large_mlp": "3x the fastest", "cnn": "2x the fastest"}
+LEAST_ACCURACY = 0.5
+
+
+def run_fedcore(name):
+    workload = WORKLOADS[name]
+    with staged() as stage:
+        inputs, labels = rows_of(workload, CLIENTS * ROWS * 10 // 8)  # a fifth is held out
+        pd.DataFrame(inputs).rename(columns="x{:03}".format).assign(label=labels).to_parquet(
+            stage.folder / "f.parquet"
+        )
+        options = {
+            "data": "f.parquet",
+            "target": "label",
+            "model": "cnn" if name == "cnn" else f"{HERE / 'simulated.py'}:{name}",
+            "method": "fedavg",
+            "partition": "iid",
+            "clients": CLIENTS,
+            "per-round": workload.per_round,
+            "rounds": workload.rounds,
+            "lr": LR * workload.features / 64,  # a wide table's inputs are scaled down
+            "lr-decay": 0,
+            "penalty": 0,
+            "epochs": 1,
+            "batch-size": BATCH,
+        }
+        stage.finish(
+            stage.start(*FEDCORE, "simulate", "--out=run", *(f"--{k}={v}" for k, v in options.items()))
+        )
+        summary = stage.summary()
+        assert summary["accuracy"] > LEAST_ACCURACY, summary["accuracy"]
+        assert {site["examples"] for site in summary["per_client"].values()} == {ROWS}
+        return workload.per_round / summary["round_seconds"]
+
+
+def run_peer(python, peer, name):
+    output = subprocess.check_output(
+        [python, HERE / "simulation_peers.py", peer, name], stderr=subprocess.DEVNULL
+    )
+    speed, accuracy = json.loads(output.splitlines()[-1])
+    assert accuracy > LEAST_ACCURACY, (peer, accuracy)
+    return speed
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each, taken in turn")
+    options = parser.parse_args()
+    if "FEDCORE_ISOLATED" not in os.environ:
+        torch_release = f"torch=={torch.__version__.partition('+')[0]}"
+        # BlazeFL declares Python 3.12, and runs on 3.11.
+        install_beside(
+            "peers",
+            [torch_release, "pfl==0.6.0"],
+            ["--ignore-requires-python", "--no-deps", "blazefl==2.0.*"],
+        )
+        isolate()
+    print("workload   fedcore    plain      pfl  BlazeFL  over plain  over fastest (range)  target")
+    for name in options.workloads:
+        python = HERE.parent / ".venv-peers/bin/python"
+        runs = [
+            [run_fedcore(name), *(run_peer(python, p, name) for p in PEERS)] for _ in range(options.repeats)
+        ]
+        speeds = "".join(f"{statistics.median(column):9.0f}" for column in zip(*runs, strict=True))
+        over_plain = statistics.median(ours / plain for ours, plain, *_ in runs)
+        ratios = [ours / max(others) for ours, *others in runs]
+        spread = f"{statistics.median(ratios):.1f}x ({min(ratios):.1f}-{max(ratios):.1f})"
+        print(f"{name:9}{speeds}  {over_plain:9.1f}x  {spread:20}  {TARGETS[name]}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
