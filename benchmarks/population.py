@@ -22,8 +22,9 @@ def main():
             peak = stage.finish(stage.start(*FEDCORE, "simulate", "--data=synthetic", "--out=run", *settings))
             seconds = stage.summary()["round_seconds"]
             first = first or seconds
+            whole = time.monotonic() - began
             print(
-                f"{clients:7,} {seconds:8.2f} {seconds / first:6.1f} {time.monotonic() - began:16.0f} {peak:9,.0f}",
+                f"{clients:7,} {seconds:8.2f} {seconds / first:6.1f} {whole:16.0f} {peak:9,.0f}",
                 flush=True,
             )
 

@@ -5,7 +5,7 @@ from typing import Any
 TABLE = "table"
 GENERATED = ("digits", "synthetic")
 
-# A sync run whose rate decays also gets momentum at the server; see `server_step_for`.
+# A run whose rate decays also gets momentum at the server; see `server_step_for`.
 _SETTLING = {"lr_decay": 1.0}
 _TABLE = _SETTLING | {"lr": 0.05, "penalty": 5.0, "balance": 0.25}
 _IMAGES = _SETTLING | {"model": "cnn", "lr": 0.02, "epochs": 1, "batch_size": 32}
@@ -18,7 +18,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "heart": _TABLE | {"model": "linear"},
     "tcga": _TABLE | {"model": "linear"},
     "cicids": _SETTLING | {"model": "mlp:layers=2", "rounds": 100, "lr": 0.05, "penalty": 1.0},
-    "femnist": _IMAGES | {"rounds": 200, "per_round": 20, "batch_size": 20, "lr": 0.05},
+    "femnist": _IMAGES | {"rounds": 100, "per_round": 20, "batch_size": 20, "lr": 0.2},
     "medmnist": _IMAGES,
     "images": _IMAGES,
     "citation": {"model": "gcn", "lr": 1.0, "penalty": 1.0, "batch_size": 4096},
@@ -26,13 +26,18 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "molecules": _GRAPHS,
 }
 
+# A barrier makes a larger cohort slower. Without one, more clients at once finish sooner.
+WITHOUT_BARRIER: dict[str, dict[str, Any]] = {"femnist": {"per_round": 50, "rounds": 50}}
+
 
 def server_step_for(data_format: str, mode: str, rounds: int) -> str:
     """Momentum undoes most of the harm of sites that differ. A short run gets less, or it would overshoot."""
-    momentum = min(0.9, round(1 - 8 / rounds, 2)) if "lr_decay" in DEFAULTS[data_format] else 0
-    if mode == "sync" and momentum > 0:
-        return f"sgd:momentum={momentum}"
-    return "mix" if mode == "async" else "sgd"
+    momentum = min(0.9, round(1 - 8 / rounds, 2))
+    if mode == "async":
+        return "mix"
+    if "lr_decay" not in DEFAULTS[data_format] or momentum <= 0:
+        return "sgd"
+    return f"sgd:momentum={momentum}" if mode == "sync" else "qhm"
 
 
 def split_data(spec: str) -> tuple[str, str]:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from fedcore.defaults import DEFAULTS, TABLE, server_step_for, split_data
+from fedcore.defaults import DEFAULTS, TABLE, WITHOUT_BARRIER, server_step_for, split_data
 from fedcore.errors import Refused
 from fedcore.pieces import names_a_file
 from fedcore.text import flag, suggest
@@ -102,7 +102,7 @@ class Job(BaseModel):
     clients: int = _option(
         2, "Sites to wait for.  [default: 2; in bench the data's own, or 10]", ge=1, le=MAX_CLIENTS
     )
-    per_round: int = _option(None, "Sites training at once.  [default: all; 20 for femnist]", ge=1)
+    per_round: int = _option(None, "Sites training at once.  [default: all; fewer for femnist]", ge=1)
     rounds: int = _option(
         60, "Length. Outside sync, a round is per-round updates.  [default: by data]", ge=1, le=10**9
     )
@@ -175,7 +175,9 @@ def make_job(settings: Mapping[str, Any]) -> Job:
         raise Refused(f"There is no method '{method}'. {suggest(method, METHODS)}")
     given = ({"data": TABLE} if "target" in given else {}) | METHODS.get(method or "", {}) | given
     data_format = split_data(_validate(given).data)[0]
-    suited = DEFAULTS[data_format]
+    suited = DEFAULTS[data_format] | (
+        WITHOUT_BARRIER.get(data_format, {}) if given.get("mode", "sync") != "sync" else {}
+    )
     job = _validate(suited | given)
     dependent: dict[str, Any] = {"per_round": min(job.clients, suited.get("per_round", job.clients))}
     if job.optimizer == "adam":

@@ -47,6 +47,24 @@ class Sgd(ServerStep):
         return torch.add(weights, delta, alpha=self.lr, out=delta)
 
 
+@SERVER_STEPS.register("qhm")
+@dataclass(kw_only=True)
+class QuasiHyperbolic(ServerStep):
+    """Adds lr times a blend of the aggregate and its long-run mean (Ma and Yarats 2019).
+
+    Stale updates make ordinary momentum diverge. Here the direct part keeps the model steady, while the
+    slow part speeds it up wherever updates agree for long.
+    """
+
+    lr: Positive = 6.0
+    nu: Annotated[float, Field(ge=0, le=1)] = 0.83
+    momentum: Decay = 0.98
+
+    def apply(self, weights: Tensor, delta: Tensor) -> Tensor:
+        mean = self.state["mean"] = self.state.get("mean", delta.new_zeros(())).lerp(delta, 1 - self.momentum)
+        return torch.add(weights, delta.lerp_(mean, self.nu), alpha=self.lr, out=delta)
+
+
 @SERVER_STEPS.register("mix")
 @dataclass(kw_only=True)
 class Mix(ServerStep):

@@ -49,6 +49,8 @@ class Rows:
     def for_model(self, model: nn.Module) -> Self:
         """On the model's device, and all but the labels in its dtype."""
         like = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
+        if like.is_cpu and like.dtype == torch.float32:  # as they are made
+            return self
         moved = {}
         for field in fields(self):
             if isinstance(tensor := getattr(self, field.name), Tensor):

@@ -17,6 +17,8 @@ from fedcore import extras
 from fedcore.errors import FedcoreError, Refused
 
 CONNECT_SECONDS = 10
+# loky would take a worker's growing cache of rows for a leak, and restart it.
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "LOKY_MAX_MEMORY_LEAK_SIZE": "1e15"}
 
 _installed: dict[str, Any] = {}  # in a worker: what each pool has sent it
 
@@ -62,9 +64,7 @@ class Processes(Pool):
 
         super().__init__()
         arguments = (os.getpid(), self._token, pickle.dumps(shared))
-        self._executor = ProcessPoolExecutor(
-            workers, initializer=_start, initargs=arguments, env={"OMP_NUM_THREADS": "1"}
-        )
+        self._executor = ProcessPoolExecutor(workers, initializer=_start, initargs=arguments, env=ENVIRONMENT)
         self._started = [self._executor.submit(int) for _ in range(workers)]
 
     @property

@@ -30,6 +30,7 @@ def name_key(name: str) -> str:
     return " ".join(_folded(name).replace("_", " ").split())
 
 
+@lru_cache(maxsize=2**12)
 def value_key(value: str) -> str:
     """`Male` and ` male` are one value. So are `1`, `1.0`, `yes` and `TRUE`."""
     key = _folded(value)

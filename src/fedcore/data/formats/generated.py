@@ -19,12 +19,13 @@ from fedcore.preparation import InputSpec
 from fedcore.randomness import derive_seed, generator
 from fedcore.tables import Column, Reading, Table
 
+DEVIATIONS = np.arange(1, 61, dtype=np.float32) ** -0.6
 MOST_ROWS = 50_000  # one synthetic client in 3,000 is cut to this; among 100,000, some would have a million
 
 
 def _samples(inputs: NDArray[Any], labels: NDArray[Any], source: str) -> Samples:
     table = Table([Column(LABEL, "number", labels.astype(np.float32))], len(labels), source)
-    return Samples(table, Vectors(inputs.astype(np.float32)), Roles(LABEL))
+    return Samples(table, Vectors(np.asarray(inputs, np.float32)), Roles(LABEL))
 
 
 class _OfVectors(Dataset):
@@ -81,5 +82,7 @@ class Synthetic(_OfVectors):
         else:
             weights = random.normal(random.normal(0, self.alpha), size=(61, 10))
             center = random.normal(random.normal(0, self.beta), size=60)
-        inputs = center + random.standard_normal((size, 60), np.float32) * np.arange(1, 61) ** -0.6
+        inputs, weights = random.standard_normal((size, 60), np.float32), weights.astype(np.float32)
+        inputs *= DEVIATIONS
+        inputs += center.astype(np.float32)
         return _samples(inputs, (inputs @ weights[:60] + weights[60]).argmax(axis=1), "synthetic")

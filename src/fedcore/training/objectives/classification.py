@@ -1,6 +1,8 @@
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedcore.layout import Tensors
@@ -62,29 +64,29 @@ class Classification(RowByRow):
         }
 
     def rows_in(self, sums: Tensors) -> float | None:
-        confusion, ranks = sums["confusion"].double(), sums["ranks"].double()
+        confusion, ranks = _counts(sums["confusion"]), _counts(sums["ranks"])
         consistent = (
             confusion.min() >= 0
             and ranks.min() >= 0
-            and (ranks.sum(dim=(1, 2)) == confusion.sum()).all()
-            and (ranks[:, 1].sum(dim=1) == confusion.sum(dim=1)).all()
+            and (ranks.sum(axis=(1, 2)) == confusion.sum()).all()
+            and (ranks[:, 1].sum(axis=1) == confusion.sum(axis=1)).all()
         )
         return float(confusion.sum()) if consistent else None
 
     def scores(self, sums: Tensors) -> Scores:
         """Accuracy, and macro averages over the classes that occur as a label or as a prediction."""
-        confusion = sums["confusion"].double()
-        hits, actual, predicted = confusion.diagonal(), confusion.sum(dim=1), confusion.sum(dim=0)
+        confusion = _counts(sums["confusion"])
+        hits, actual, predicted = confusion.diagonal(), confusion.sum(axis=1), confusion.sum(axis=0)
         occurring = actual + predicted > 0
         scores: Scores = {
             "accuracy": float(hits.sum() / actual.sum()),
-            "precision": float((hits / predicted.clamp(min=1))[occurring].mean()),
-            "recall": float((hits / actual.clamp(min=1))[occurring].mean()),
-            "f1": float((2 * hits / (actual + predicted))[occurring].mean()),
-            "auc": _auc(sums["ranks"].double()),
+            "precision": float((hits / predicted.clip(min=1))[occurring].mean()),
+            "recall": float((hits / actual.clip(min=1))[occurring].mean()),
+            "f1": float((2 * hits / (actual + predicted).clip(min=1))[occurring].mean()),
+            "auc": _auc(_counts(sums["ranks"])),
         }
         if self.target.benign is not None:
-            attack = torch.arange(self._classes) != self.target.benign
+            attack = np.arange(self._classes) != self.target.benign
             named = float(actual[attack].sum() + predicted[attack].sum())
             scores["attack_f1"] = 2 * float(confusion[attack][:, attack].sum()) / named if named else None
         return scores
@@ -93,9 +95,14 @@ class Classification(RowByRow):
         return {"confusion": sums["confusion"].tolist()}
 
 
-def _auc(ranks: Tensor) -> float | None:
+def _counts(sums: Tensor) -> NDArray[np.float64]:
+    """On arrays this small NumPy is several times faster, which shows with 100,000 sites."""
+    return sums.numpy().astype(np.float64)
+
+
+def _auc(ranks: NDArray[np.float64]) -> float | None:
     """One class against the rest, averaged. A pair within one bin counts as a tie."""
-    negatives, positives = ranks.unbind(dim=1)
-    wins = (positives * (negatives.cumsum(dim=1) - negatives / 2)).sum(dim=1)
-    pairs = positives.sum(dim=1) * negatives.sum(dim=1)
-    return float((wins / pairs)[pairs > 0].mean()) if pairs.any() else None
+    negatives, positives = ranks[:, 0], ranks[:, 1]
+    wins = (positives * (negatives.cumsum(axis=1) - negatives / 2)).sum(axis=1)
+    pairs = positives.sum(axis=1) * negatives.sum(axis=1)
+    return float((wins[pairs > 0] / pairs[pairs > 0]).mean()) if pairs.any() else None
