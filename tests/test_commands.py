@@ -205,11 +205,11 @@ def test_help_does_not_import_torch():
 
 
 def test_every_piece_and_option_is_documented(fed):
-    manual = (ROOT / "docs/jobs.md").read_text()
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
     pieces = re.findall(r"^  ([\w-]+)", fed.command("methods").ends().output, re.MULTILINE)
     assert {"fedavg", "krum", "hinge", "fedbuff"} <= set(pieces)
     options = ["--" + name.replace("_", "-") for name in Job.model_fields]
-    assert [name for name in pieces + options if f"`{name}" not in manual] == []
+    assert [name for name in pieces + options if not re.search(rf"[` ]{name}[`: ]", manual)] == []
 
 
 def test_the_example_model_and_job(fed):

@@ -47,6 +47,7 @@ WAYS = {
     "crlf.csv": saved(TEXT.replace("\n", "\r\n")),
     "old-mac.csv": saved(TEXT.replace("\n", "\r")),
     "title.csv": saved("Patients, ward 3, exported\nBy: J,,,,,,,,\n\n" + TEXT),
+    "units.csv": saved(TEXT.replace("\n", "\n,years,10^9/l,kg,,,,,\n", 1)),
     "sep.csv": saved("sep=;\n" + CLEAN.to_csv(index=False, sep=";")),
     "empty-rows.csv": saved(TEXT.replace("\n", "\n\n,,,,,,,,\n", 5) + ",,,,,,,,\n" * 50),
     "footer.csv": saved(TEXT + "Total,1,2,3,,,,,\n\nSource: the ward,,,,,,,,\n(60 rows)\n"),

@@ -15,14 +15,14 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "digits": {"lr": 0.25, "batch_size": 16},
     "synthetic": {"model": "linear", "lr": 0.01, "batch_size": 10},
     TABLE: _TABLE,
-    "heart": _TABLE | {"model": "linear"},
-    "tcga": _TABLE | {"model": "linear"},
+    "heart": _TABLE | {"model": "linear", "penalty": 10.0},
+    "tcga": _TABLE | {"model": "linear", "penalty": 10.0},
     "cicids": _SETTLING | {"model": "mlp:layers=2", "rounds": 100, "lr": 0.05, "penalty": 1.0},
     "femnist": _IMAGES | {"rounds": 100, "per_round": 20, "batch_size": 20, "lr": 0.2},
     "medmnist": _IMAGES,
     "images": _IMAGES,
     "citation": {"model": "gcn", "lr": 1.0, "penalty": 1.0, "batch_size": 4096},
-    "tu": _GRAPHS,
+    "tu": _GRAPHS | {"lr": 0.03},
     "molecules": _GRAPHS,
 }
 

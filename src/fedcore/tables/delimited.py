@@ -13,7 +13,15 @@ import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
 from fedcore.errors import BadData
-from fedcore.tables.grid import TOP_ROWS, assemble, check_width, find_header, note_skipped, without_filler
+from fedcore.tables.grid import (
+    TOP_ROWS,
+    assemble,
+    check_width,
+    find_header,
+    note_skipped,
+    rows_of_units,
+    without_filler,
+)
 from fedcore.tables.interpreter import Interpreter
 from fedcore.tables.source import BLOCK_BYTES, encoding_of, opened
 from fedcore.tables.table import Reading, Table
@@ -71,7 +79,7 @@ def _header(lines: Sequence[str], delimiter: str, reading: Reading, source: str)
         header.insert(0 if any(row[-1].strip() for row in below) else len(header), "")
     elif below and not header[-1].strip() and all(len(row) == len(header) - 1 for row in below):
         header.pop()
-    return header, ends[index]
+    return header, ends[index + rows_of_units(rows[index + 1 :], source)]
 
 
 def _batches(

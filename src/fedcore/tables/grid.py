@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from fedcore.errors import BadData
 from fedcore.tables.column import Column, stacked
 from fedcore.tables.interpreter import Interpreter
-from fedcore.tables.spelling import name_key, quoted, tidy
+from fedcore.tables.spelling import NO_NUMBER, name_key, quoted, tidy
 from fedcore.tables.table import MAX_CELLS, MAX_COLUMNS, MAX_NAME, Reading, Table
 
 logger = logging.getLogger(__name__)
@@ -23,6 +23,7 @@ FOOTER_ROWS = 20
 LARGE_CELLS = 2_000_000
 
 _NUMBER = re.compile(r"[+-]?[\d.,]+([eE][+-]?\d+)?")
+_MEASURED = re.compile(r"[<>~+-]?[.,]?\d(?!0\^|/[^\W\d])")  # but not 10^9/l or 1/min
 _SUMMARY = re.compile(r"(?i)(grand )?(totals?|sum|mean|average) ?(:|\(.*\))?")
 
 
@@ -44,6 +45,25 @@ def find_header(rows: Sequence[Sequence[str]], reading: Reading, source: str) ->
     if sum(bool(_NUMBER.fullmatch(cell.strip())) for cell in rows[index]) > 0.9 * filled[index]:
         raise BadData(f"{source} starts with a row of numbers. Add a header row with the columns' names.")
     return index
+
+
+def rows_of_units(rows: Sequence[Sequence[str]], source: str) -> int:
+    """1 if the first row under the header has words over columns of numbers, and no number; otherwise 0."""
+    first, *others = [[cell.strip() for cell in row] for row in rows] or [[]]
+    numeric = [
+        place
+        for place in range(len(first))
+        if sum(bool(_NUMBER.fullmatch("".join(row[place : place + 1]))) for row in others)
+        > max(2, len(others) / 2)
+    ]
+    words = [first[place] for place in numeric if first[place].lower() not in NO_NUMBER]
+    is_ruled = set(first) - {""} == {"-"}
+    if not (is_ruled or (words and len(words) >= len(numeric) / 2)) or any(
+        _MEASURED.match(cell) for cell in first
+    ):
+        return 0
+    note_skipped(source, " ".join(filter(None, first)))
+    return 1
 
 
 def check_width(columns: int, source: str) -> None:

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from fedcore.errors import BadData
 from fedcore.tables.delimited import read_delimited
-from fedcore.tables.grid import TOP_ROWS, assemble, find_header, without_filler
+from fedcore.tables.grid import TOP_ROWS, assemble, find_header, rows_of_units, without_filler
 from fedcore.tables.interpreter import Interpreter
 from fedcore.tables.source import opened, plain_name
 from fedcore.tables.spelling import name_key
@@ -82,7 +82,8 @@ def _read_workbook(path: Path, reading: Reading) -> Table:
         raise BadData(f"{path} has tables on the sheets {listing(candidates)}. Choose one with --sheet.")
     rows = next(iter(candidates.values()), [])
     index = find_header(rows[:TOP_ROWS], reading, str(path))
-    arrays = [pa.array(cells[index + 1 :], pa.string()) for cells in zip(*rows, strict=True)]
+    start = index + 1 + rows_of_units(rows[index + 1 : index + TOP_ROWS], str(path))
+    arrays = [pa.array(cells[start:], pa.string()) for cells in zip(*rows, strict=True)]
     return assemble(
         rows[index], [without_filler(arrays, rows[index], str(path), last=True)], Interpreter(), str(path)
     )

@@ -11,12 +11,13 @@ NO_NUMBER = NO_TEXT | {
     *("inf", "+inf", "-inf", "infinity", "+infinity", "-infinity", "#div/0!", "#value!", "#num!", "#null!"),
 }
 FORMULA = re.compile(r"[=+\-@](?![\d.,]*([eE][+-]?\d+)?$)")
+_INVISIBLE = dict.fromkeys(map(ord, "\0\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK SPACE}"))
 _TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
 
 def tidy(text: str) -> str:
     """Without stray spaces, or the apostrophe that keeps a spreadsheet from running a cell."""
-    text = " ".join(text.replace("\N{ZERO WIDTH NO-BREAK SPACE}", "").split())
+    text = " ".join(text.translate(_INVISIBLE).split())
     return text[1:] if text.startswith("'") and FORMULA.match(text, 1) else text
 
 
@@ -38,6 +39,7 @@ def value_key(value: str) -> str:
         return str(int(whole[1]))
     if re.fullmatch(r"[+-]?\d+[.,]\d{1,2}", key):
         return key.replace(",", ".").rstrip("0")
+    key = re.sub(r"(?<=[^\W\d]{2})\.$", "", key)  # a full stop after a word
     return _TRUTH.get(key, key)
 
 

@@ -102,13 +102,18 @@ def _read_tu(path: Path) -> Samples:
         files = _tu_files(path)
 
         def numbers(name: str) -> NDArray[Any] | None:
-            return np.loadtxt(io.BytesIO(files[name]), delimiter=",", ndmin=2) if name in files else None
+            return (
+                np.loadtxt(io.BytesIO(files[name]), delimiter=",", ndmin=2, encoding="utf-8-sig")
+                if name in files
+                else None
+            )
 
         links, owners = (
-            np.loadtxt(io.BytesIO(files[n]), np.int64, delimiter=",") - 1 for n in ("A", "graph_indicator")
+            np.loadtxt(io.BytesIO(files[n]), np.int64, delimiter=",", encoding="utf-8-sig") - 1
+            for n in ("A", "graph_indicator")
         )
         edges, node_counts = _undirected(links.reshape(-1, 2).T), np.bincount(owners)
-        if links.min() < 0 or (np.diff(owners) < 0).any() or not node_counts.all():
+        if links.min(initial=0) < 0 or (np.diff(owners) < 0).any() or not node_counts.all():
             raise ValueError("its nodes must count from 1, graph by graph")
         if (owners[edges[0]] != owners[edges[1]]).any():
             raise ValueError("an edge joins two graphs")
