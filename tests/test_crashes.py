@@ -16,6 +16,7 @@ from federation import WAIT, Federation, Vector, adding
 import fedcore
 from fedcore.programs import closing, coordinator
 from fedcore.runs import checkpoint, folder
+from fedcore.training.objectives.classification import Classification
 
 JOB = ["--clients=3", "--per-round=2", "--rounds=6", "--server-step=adam", "--epochs=1", "--patience=15"]
 
@@ -48,12 +49,12 @@ def dying_server(*words):
 
     sabotage(
         *{
-            "checkpoint write": (checkpoint, "save_file", 4, half_written),
-            "between renames": (Path, "replace", 7, lambda rename, *_: (rename(), die())),
+            "checkpoint write": (checkpoint, "save_file", 5, half_written),
+            "between renames": (Path, "replace", 8, lambda rename, *_: (rename(), die())),
             "update accepted": (coordinator.Coordinator, "_record", 3, lambda record, *_: (record(), die())),
-            "evaluation": (closing, "classification_scores", 2, lambda *_: die()),
+            "evaluation": (Classification, "scores", 2, lambda *_: die()),
             "delivery": (closing, "deliver", 1, lambda *_: die()),
-            "full disk": (checkpoint, "save_file", 4, full_disk),
+            "full disk": (checkpoint, "save_file", 5, full_disk),
             "summary": (folder.RunFolder, "save_summary", 1, lambda *_: die()),
         }[os.environ["MOMENT"]]
     )

@@ -202,7 +202,7 @@ def test_a_grid_shows_means_and_resumes_after_a_kill(fed):
         "--mode=semi-async",
         "--seeds=3",
         "--goal=0.8",
-        "--rounds=40",
+        "--rounds=15",
         "--workers=1",
     ]
     first = fed.command(*words)
@@ -212,7 +212,7 @@ def test_a_grid_shows_means_and_resumes_after_a_kill(fed):
     output = fed.command(*words).ends().output
     assert 2 <= len(finished) < 6 == len(list(fed.folder.glob("runs/*/*/summary.json")))
     assert all(path.stat().st_mtime_ns == time for path, time in finished.items())
-    result = fedcore.simulate(mode=["sync", "semi-async"], seeds=3, goal=0.8, rounds=40, workers=2)
+    result = fedcore.simulate(mode=["sync", "semi-async"], seeds=3, goal=0.8, rounds=15, workers=2)
     for mode, runs in result.runs.groupby("mode"):
         assert re.search(
             rf"^{mode} +{runs.accuracy.mean():.3f} ± {runs.accuracy.std():.3f} .* kB|MB ±", output, re.M
@@ -223,7 +223,7 @@ def test_a_grid_shows_means_and_resumes_after_a_kill(fed):
         )
     resumed = [json.loads(path.read_text()) for path in fed.folder.glob("runs/*/*/summary.json")]
     assert len(resumed) == 12 and len(set(map(files_of, resumed))) == 6
-    assert len(result.rounds) == 6 * 40 and len(result.per_client) == 60
+    assert len(result.rounds) == 6 * 15 and len(result.per_client) == 60
 
 
 def test_the_job_file_of_a_simulation_deploys(fed):
@@ -323,3 +323,30 @@ def test_a_cluster_gives_the_local_result_though_its_worker_is_killed(fed, clust
     assert list(map(files_of, fedcore.simulate(cluster=address, **grid).summaries)) == list(
         map(files_of, local)
     )
+
+
+def test_the_goal_is_timed_though_the_slowest_never_count():
+    result = fedcore.simulate(model="linear", buffer=8, rounds=12, goal=0.8)
+    assert result.summary["time_to_goal"] == pytest.approx(
+        result.rounds.query("accuracy >= 0.8").time.min(), abs=1e-5
+    )
+
+
+def test_a_run_that_breaks_down_is_a_result_in_a_comparison():
+    runs = fedcore.simulate(
+        attack=["ipm:epsilon=100", "none"], rounds=20, lr=np.float64(0.25), workers=1
+    ).runs
+    assert runs.stopped.notna().tolist() == [True, False]
+    assert runs.accuracy[0] < 0.3 < 0.9 < runs.accuracy[1]
+
+
+def test_extreme_devices_are_waited_for_passed_over_or_refused():
+    options = {"model": "linear", "partition": "iid", "rounds": 2}
+    Path("t.csv").write_text("seconds_per_row\n20\n" + "0.01\n" * 9)
+    assert fedcore.simulate(trace="t.csv", **options).summary["virtual_seconds"] == pytest.approx(
+        2 * 20 * 144 * 2
+    )
+    Path("t.csv").write_text("id,online\n1,0-\n2,1000-\n")
+    assert fedcore.simulate(trace="t.csv", per_round=4, **options).summary["updates"] == 8
+    with pytest.raises(FedcoreError, match="lost to devices going offline"):
+        fedcore.simulate(availability="exponential:on=1,off=1", speeds="equal:seconds=0.1", **options)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class Result:
-    """Every data frame starts with a column for each option that varies."""
+    """Every data frame starts with the options that vary. A field of the same name gets `own_` in front."""
 
     summaries: list[Summary]
     varied: Sequence[str]
@@ -78,13 +78,12 @@ class Result:
     def _frame(self, rows_of: Any) -> "DataFrame":
         import pandas
 
-        return pandas.DataFrame(
-            [
-                {name: run["job"][name] for name in self.varied} | row
-                for run in self.summaries
-                for row in rows_of(run)
-            ]
-        )
+        rows = []
+        for run in self.summaries:
+            options = {name: run["job"][name] for name in self.varied}
+            for row in rows_of(run):
+                rows.append(options | {f"own_{key}" if key in options else key: row[key] for key in row})
+        return pandas.DataFrame(rows)
 
     def __repr__(self) -> str:
         return repr(self.table)

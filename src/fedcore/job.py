@@ -164,7 +164,7 @@ class Repeats(BaseModel):
 
 def make_job(settings: Mapping[str, Any]) -> Job:
     """Check the settings, and complete them from the method's preset and the defaults."""
-    given = {key: _tidied(key, value) for key, value in settings.items() if value is not None}
+    given = {key: _tidied(key, value) for key, value in settings.items() if not _is_unset(key, value)}
     for key, value in given.items():
         if key not in Job.model_fields:
             raise Refused(f"There is no option '{key}'. {suggest(key, Job.model_fields)}")
@@ -190,6 +190,11 @@ def make_job(settings: Mapping[str, Any]) -> Job:
     return _validate(
         suited | dependent | {"server_step": server_step_for(data_format, job.mode, rounds)} | given
     )
+
+
+def _is_unset(key: str, value: Any) -> bool:
+    """`none` lets a comparison include the default, as in --attack none --attack alie."""
+    return value is None or (isinstance(value, str) and value.lower() == "none" and key not in COLUMNS)
 
 
 def _tidied(key: str, value: Any) -> Any:
@@ -228,6 +233,7 @@ def options_from(job_file: Path | None, overrides: Mapping[str, Any]) -> dict[st
     """The values of each option that is set. More than one makes a comparison."""
     values: dict[str, list[Any]] = {}
     for key, given in {**(read_job_file(job_file) if job_file else {}), **overrides}.items():
+        given = given.tolist() if hasattr(given, "tolist") else given  # from NumPy
         is_several = isinstance(given, (list, tuple, range)) and len(given) and key not in LISTS
         values[key] = [v for n, v in enumerate(given) if v not in given[:n]] if is_several else [given]
     return values

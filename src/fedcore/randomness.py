@@ -1,8 +1,12 @@
 """Every random choice derives from the job's seed and its purpose, so no generator state is ever saved."""
 
 import hashlib
+import threading
 
 import numpy as np
+
+# torch has one generator for the process, so whatever seeds it and draws from it takes turns.
+TORCH_GENERATOR = threading.RLock()
 
 
 def derive_seed(seed: int, *purpose: str | int) -> int:

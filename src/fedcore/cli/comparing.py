@@ -9,6 +9,7 @@ import click
 
 from fedcore.cli.options import Command, given_values
 from fedcore.cli.wording import describe_result, size, table
+from fedcore.errors import FedcoreError
 from fedcore.job import Repeats, make_job
 from fedcore.launch.results import SCORES_SHOWN, Summary, over_seeds, spread
 from fedcore.text import printable
@@ -46,6 +47,8 @@ def report(cells: Iterable[Any], grid: Any, as_json: bool) -> None:
     click.echo(results_table(grid.summaries, grid.varied), err=as_json)
     for summary in grid.summaries:
         insist_on_learning(summary)
+    if len(grid.cells) == 1 and grid.summaries[0]["stopped"]:
+        raise FedcoreError("The run stopped early. Its scores are those of the last good model.")
 
 
 def results_table(summaries: Sequence[Summary], varied: Sequence[str]) -> str:
@@ -68,7 +71,10 @@ def results_table(summaries: Sequence[Summary], varied: Sequence[str]) -> str:
         "down": ("bytes_down", size),
     }
     rows = [
-        [*map(str, values), *(_cell(runs, *measure) for measure in measures.values())]
+        [
+            *("none" if value is None else str(value) for value in values),
+            *(_cell(runs, *measure) for measure in measures.values()),
+        ]
         for values, runs in groups.items()
     ]
     return table([[*names, *measures], *rows], left=len(names))

@@ -101,6 +101,7 @@ def describe_result(summary: Mapping[str, Any]) -> str:
         "" if summary["virtual_seconds"] is None else f" ({summary['virtual_seconds']:,.1f} s simulated)"
     )
     lines = [f"Finished {plural(summary['rounds'], 'round')} in {summary['seconds']:.1f} s{virtual}.{score}"]
+    lines += [f"Training broke down. {summary['stopped']}"] if summary["stopped"] else []
     for site, record in summary["per_client"].items() if not virtual else ():
         counts = ", ".join(f"{record[key]} {key}" for key in ("late", "missed", "rejected") if record[key])
         if counts and record["updates"] < summary["updates"] / len(summary["per_client"]) / 2:

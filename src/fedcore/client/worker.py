@@ -1,6 +1,5 @@
 """The built-in client: a function from (task, state) to (reply, new state), the same under every port."""
 
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from fedcore.models import Binding, build_model
 from fedcore.models.activity import note_step
 from fedcore.preparation import Preparation
 from fedcore.preparing.encoding import encode_holding
-from fedcore.randomness import derive_seed, generator
+from fedcore.randomness import TORCH_GENERATOR, derive_seed, generator
 from fedcore.training import LOCAL_RULES
 from fedcore.training.evaluation import outputs_for
 from fedcore.training.loop import train
@@ -23,9 +22,6 @@ from fedcore.training.recipe import Recipe
 from fedcore.training.stacked import SEGMENT, Held, Stack, dense_layers
 
 State = dict[str, Any]
-
-# torch has one random generator for the process, so whatever uses it takes turns.
-_seeded = threading.RLock()
 
 
 class Member(NamedTuple):
@@ -56,8 +52,7 @@ class Worker:
 
     def __init__(self, job: Job, preparation: Preparation) -> None:
         self.job, self.preparation, self.device = job, preparation, pick_device(job.device)
-        with _seeded:
-            self._model = build_model(job.model, preparation, job.seed).to(self.device)
+        self._model = build_model(job.model, preparation, job.seed).to(self.device)
         self._objective, self._attack = objective_for(preparation.target), attack_of(job)
         self._rule = LOCAL_RULES.build(job.local)
         self.binding = Binding(self._model)
@@ -91,7 +86,7 @@ class Worker:
         """To stack, the orders must have one recipe, and come largest first."""
         if self._layers and orders[0].task.kind == "train":
             return self._train_together(self._layers, orders, withdrawn)
-        with _seeded:
+        with TORCH_GENERATOR:
             return [
                 self._train(o, withdrawn) if o.task.kind == "train" else self._evaluate(o) for o in orders
             ]

@@ -14,6 +14,7 @@ from fedcore.launch.cores import available_cores
 from fedcore.launch.experiment import check_experiment
 from fedcore.launch.grid import Cell, Grid, Summary
 from fedcore.launch.simulation import simulate_job
+from fedcore.randomness import TORCH_GENERATOR
 from fedcore.runs import Listener, RunFolder
 from fedcore.sim.pools import Cluster, Processes
 
@@ -65,7 +66,7 @@ def _elsewhere(cells: list[Cell], shared: SharedSet, workers: int, cluster: str 
 def _run_cell(shared: SharedSet, job: Job) -> tuple[Summary, dict[str, bytes]]:
     """The worker may share no disk with the caller, so the run's files travel back."""
     logging.getLogger("fedcore").setLevel(logging.ERROR)
-    with tempfile.TemporaryDirectory() as scratch:
+    with TORCH_GENERATOR, tempfile.TemporaryDirectory() as scratch:  # a worker may have several threads
         folder = Path(scratch)
         summary = simulate_job(shared.divide(job), folder, 1, None, lambda _: None)
         files = [*folder.glob("events.jsonl"), *folder.rglob("*.safetensors")]

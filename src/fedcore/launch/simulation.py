@@ -46,14 +46,14 @@ def simulate_job(
         ):
             run = Run(make_plan(job, names=names), folder, port, nonce=derive_seed(job.seed, "run") >> 1)
             run.log("simulating", format=EVENTS_FORMAT)
-            summary = run_to_end(federate(run))
+            summary = run_to_end(federate(run, score_if_hopeless=True))
             rounds = [
                 (end - start) / (last - first) for (start, first), (end, last) in itertools.pairwise(moments)
             ]
             summary |= {
                 "seconds": time.monotonic() - moments[0][0],
                 "virtual_seconds": summary["seconds"],
-                "round_seconds": statistics.median(rounds),
+                "round_seconds": statistics.median(rounds) if rounds else None,
             }
             _save_personal_models(run, sites)
             folder.save_summary(summary)

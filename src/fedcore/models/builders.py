@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fedcore.errors import Refused
 from fedcore.pieces import Blame, Slot
 from fedcore.preparation import Preparation
-from fedcore.randomness import derive_seed
+from fedcore.randomness import TORCH_GENERATOR, derive_seed
 from fedcore.text import summarise
 
 Shape = tuple[int, ...]
@@ -25,8 +25,8 @@ def build_model(spec: str, preparation: Preparation, seed: int) -> nn.Module:
         raise Refused(
             f"--model {spec} must take no arguments, (features, outputs) or (features, outputs, shape)."
         )
-    torch.manual_seed(derive_seed(seed, "model"))
-    with Blame("model", spec, Refused):
+    with TORCH_GENERATOR, Blame("model", spec, Refused):
+        torch.manual_seed(derive_seed(seed, "model"))
         model = builder(*(math.prod(shape), preparation.outputs, shape)[: len(required)])
     if not isinstance(model, nn.Module):
         raise Refused(f"--model {spec} must return a torch.nn.Module, not {type(model).__name__}.")

@@ -31,7 +31,7 @@ SHORTEST_WAIT = 0.002  # timers have a resolution of a millisecond; a shorter wa
 
 
 class SocketPort:
-    durable = True
+    virtual = False
 
     def __init__(self, gate: Gate, limits: Limits, spill_to: Path) -> None:
         self._gate = gate

@@ -39,6 +39,8 @@ async def evaluate(run: Run) -> None:
     if pooled and objective.rows_in(pooled):
         run.progress.scores, run.progress.details = objective.scores(pooled), objective.details(pooled)
         run.progress.details |= attack.scores(pooled)
+    elif counted:
+        run.log("warning", text="There is no test score: a site needs ten rows to set one aside for testing.")
     run.note_score(run.progress.scores.get(objective.score))
 
 

@@ -212,7 +212,8 @@ class Dispatcher:
         allowed = max(assignment.patience, SLACK * expected_seconds)
         silence = allowed if assignment.adaptive else assignment.patience
         quiet_since = max(assignment.since, self._port.active_at(assignment.site.id))
-        return min(quiet_since + silence, assignment.since + PROGRESS_SLACK * allowed)
+        longest = math.inf if self._port.virtual else PROGRESS_SLACK * allowed
+        return min(quiet_since + silence, assignment.since + longest)
 
     def _give_up(self, assignment: Assignment, reason: str) -> None:
         self.awaited.discard(assignment.site.id)

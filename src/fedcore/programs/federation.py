@@ -11,10 +11,11 @@ from fedcore.programs.run import Run
 from fedcore.programs.summary import make_summary
 
 
-async def federate(run: Run) -> dict[str, Any]:
+async def federate(run: Run, *, score_if_hopeless: bool = False) -> dict[str, Any]:
     """Each step is durable before the next begins, so a crash repeats only the step that it hit.
 
-    The caller saves the summary, which marks the run as finished.
+    The caller saves the summary, which marks the run as finished. In an experiment, training that breaks
+    down is a result, so `score_if_hopeless` goes on to score the last good model.
     """
 
     def save_model() -> str:
@@ -22,13 +23,16 @@ async def federate(run: Run) -> dict[str, Any]:
         run.folder.save_model(state, run.preparation if run.plan.shares_learning else None)
         return sha256(state)
 
+    stopped = None
     try:
         await open_run(run)
         await Coordinator(run).train()
     except Hopeless as error:
-        run.stop(error)
-        await run.port.compute(save_model)
-        raise Hopeless(f"{error} The last good model is in {run.folder.path}.") from None
+        stopped = str(error)
+        if not score_if_hopeless:
+            run.stop(error)
+            await run.port.compute(save_model)
+            raise Hopeless(f"{error} The last good model is in {run.folder.path}.") from None
     finally:
         await run.saved()
 
@@ -38,6 +42,5 @@ async def federate(run: Run) -> dict[str, Any]:
         await run.save()
         await run.saved()
     await closing.deliver(run)
-    summary = make_summary(run, model_sha256)
     run.log("finished", rounds=run.progress.rounds)
-    return summary
+    return make_summary(run, model_sha256) | {"stopped": stopped}

@@ -19,6 +19,8 @@ async def open_run(run: Run) -> None:
         await gather(run, run.attendance.online)
         while not await _settle_model(run):
             await gather(run, run.attendance.online)
+    while run.port.virtual and not run.port.is_past(run.port.now()):  # devices that begin offline leave now
+        await idle(run, run.port.now())
     run.start_clock()
     run.log("started", sites=len(run.attendance.online), rounds=run.progress.rounds)
 

@@ -33,7 +33,8 @@ PortEvent = Connected | Disconnected | Received
 
 
 class Port(Protocol):
-    durable: bool  # whether a run on it is checkpointed
+    # On a virtual clock no site hangs, and there are no checkpoints: running again gives the same result.
+    virtual: bool
 
     @property
     def bytes_up(self) -> int: ...

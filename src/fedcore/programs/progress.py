@@ -21,6 +21,7 @@ class Progress:
     seconds: float = 0.0
     bytes_up: int = 0
     bytes_down: int = 0
+    opening_bytes: int = 0  # before the first task
     time_to_goal: float | None = None
     bytes_to_goal: int | None = None
     scores: Scores | None = None  # set once the final evaluation is done

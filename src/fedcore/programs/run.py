@@ -99,9 +99,9 @@ class Run:
         self.attendance.started = True
         frozen = {name: segments[name] for name in layout.frozen}
         await self.port.compute(partial(self.origin.settle, layout, frozen))
-        if self.preparation and self.port.durable:
+        if self.preparation and not self.port.virtual:
             await self.port.compute(partial(self.folder.save_preparation, self.preparation))
-        if frozen and self.port.durable:
+        if frozen and not self.port.virtual:
             await self.port.compute(partial(self.folder.save_frozen, frozen))
         self.model = GlobalModel.of(layout, layout.widen(segments), version=0)
         await self.save()
@@ -109,6 +109,7 @@ class Run:
 
     def start_clock(self) -> None:
         self._clock_zero = self.port.now() - self.progress.seconds
+        self.progress.opening_bytes = self.progress.opening_bytes or sum(self.traffic().values())
 
     def seconds(self) -> float:
         """The run's clock. It stands still while the server is down or waits to start."""
@@ -134,10 +135,8 @@ class Run:
 
     def note_score(self, score: float | None) -> None:
         if self.progress.time_to_goal is None and self.job.goal and (score or 0) >= self.job.goal:
-            self.progress.time_to_goal, self.progress.bytes_to_goal = (
-                self.seconds(),
-                sum(self.traffic().values()),
-            )
+            self.progress.time_to_goal = self.seconds()
+            self.progress.bytes_to_goal = sum(self.traffic().values()) - self.progress.opening_bytes
 
     def reject(self, site: Site, reason: str) -> None:
         site.rejected += 1
@@ -151,7 +150,7 @@ class Run:
         progress = self.progress
         progress.seconds = self.seconds()
         progress.bytes_up, progress.bytes_down = self.traffic().values()
-        if not self.port.durable:
+        if self.port.virtual:
             return
         sites = [site for site in self.roster.sites.values() if site.joined]
         for site in sites:

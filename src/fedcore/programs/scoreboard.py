@@ -32,8 +32,10 @@ class Scoreboard:
             self._losses.append((site.metrics["loss"], site.examples))
 
     def represents(self, sites: Iterable[Site]) -> bool:
-        """Whether the panel is full, or as large as the number of sites that have rows to train on."""
-        return len(self._latest) >= len(list(islice((site for site in sites if site.examples), PANEL)))
+        """Whether the panel is full, or has half the sites that train. The slowest may never count."""
+        return 2 * len(self._latest) >= len(
+            list(islice((site for site in sites if site.examples), 2 * PANEL))
+        )
 
     def end_round(self) -> dict[str, float]:
         """The score, and the round's mean training loss, as far as they are known."""

@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from fedcore.job import Job
+from fedcore.job import POOLED, Job
 from fedcore.pieces import NonNegative, Positive, Slot
 from fedcore.randomness import derive_seed, generator
 from fedcore.sim.trace import read_trace
@@ -80,7 +80,8 @@ class Devices:
         self._bandwidth = BANDWIDTHS.build(job.bandwidth) if job.bandwidth else None
         self._availability = AVAILABILITIES.build(job.availability) if job.availability else None
         self._trace = read_trace(job.trace) if job.trace else [{}]
-        self.are_ever_absent = bool(self._availability) or any("absences" in row for row in self._trace)
+        is_absent = self._availability or any("absences" in row for row in self._trace)
+        self.are_ever_absent = bool(is_absent) and job.method != POOLED  # pooled rows are on no device
 
     def __getitem__(self, share: int) -> Device:
         job = self._job

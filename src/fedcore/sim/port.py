@@ -31,7 +31,7 @@ def size_of(message: Message, tensors: Tensors) -> int:
 class VirtualPort:
     """The server's own computing takes no time on it."""
 
-    durable = False  # a simulation that is stopped gives the same result when it is run again
+    virtual = True
 
     def __init__(self) -> None:
         self.clock = Clock()
@@ -55,7 +55,7 @@ class VirtualPort:
         self.sites.refused(site, reason)
 
     def active_at(self, site: str) -> float:
-        return self.clock.now  # a simulated device is slow or gone, but never hung
+        return self.clock.now
 
     def is_past(self, deadline: float) -> bool:
         return self.clock.now >= deadline and not self.arrived and not self.clock.has_anything_by(deadline)

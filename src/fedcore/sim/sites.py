@@ -7,7 +7,7 @@ from functools import cache
 from fedcore.attacks import attack_of
 from fedcore.client.worker import Outcome, State
 from fedcore.data.population import Population
-from fedcore.errors import Refused
+from fedcore.errors import FedcoreError, Refused
 from fedcore.layout import Tensors
 from fedcore.messages import Failure, Findings, Goodbye, Message, Ready, Task, Welcome
 from fedcore.preparation import Preparation
@@ -18,6 +18,8 @@ from fedcore.sim.collusion import Collusion
 from fedcore.sim.devices import BYTES_PER_MEGABIT, Absences, Devices
 from fedcore.sim.hosts import Hosts, Request
 from fedcore.sim.port import VirtualPort, size_of
+
+MOST_LOST_ROUNDS = 200
 
 
 class VirtualSites:
@@ -41,7 +43,8 @@ class VirtualSites:
         self._states: dict[str, dict[int, State]] = {}  # by the task that made each
         self._inspectors: dict[int, Inspector] = {}
         self._offline: dict[str, None] = {}
-        self._is_training = self._is_over = False
+        self._is_over = False
+        self._joins = self._tasks_lost = 0
         port.sites = self
         port.arrived.extend(map(Connected, names))
 
@@ -80,6 +83,9 @@ class VirtualSites:
         self._inspectors.pop(share, None)
         if not self._backlog:
             self._open(welcome.preparation)
+        self._joins += 1
+        if self._joins == len(self._names):
+            self._start_absences()
         known = self._population.training_rows(share)
         examples = len(self._hosts.member(share).train) if known is None else known
         return self._ready.model_copy(update={"examples": examples})
@@ -97,7 +103,8 @@ class VirtualSites:
         self._abandon(site)
         if task.kind == "finish":
             return self._say(site, Goodbye())
-        self._enter_phase_of(task)
+        if task.kind == "evaluate":
+            self._end_absences()
         share, seconds, rows = self._shares[site], 0.0, 0
         if task.kind == "train":
             device, rows = self._device(share), len(self._hosts.member(share).train)
@@ -113,15 +120,14 @@ class VirtualSites:
             self._collusion.observe(work)
         self._clock.at(work.due, self._computed, site, work)
 
-    def _enter_phase_of(self, task: Task) -> None:
-        if task.kind == "train" and not self._is_training:
-            self._is_training = True
-            for share, site in enumerate(self._names if self._devices.are_ever_absent else ()):
-                self._plan_absence(site, self._devices.absences(share))
-        elif task.kind == "evaluate" and not self._is_over:
-            self._is_over = True
-            for site in list(self._offline):
-                self._return(site, iter(()))
+    def _start_absences(self) -> None:
+        for share, site in enumerate(self._names if self._devices.are_ever_absent else ()):
+            self._plan_absence(site, self._devices.absences(share))
+
+    def _end_absences(self) -> None:
+        self._is_over = True
+        for site in list(self._offline):
+            self._return(site, iter(()))
 
     def _recall(self, site: str, task: Task) -> State:
         """As the site's last task that counted left it."""
@@ -162,6 +168,7 @@ class VirtualSites:
     def _uploaded(self, site: str, work: Work, outcome: Outcome, size: int) -> None:
         if self._holding.get(site) is work:
             del self._holding[site]
+            self._tasks_lost = 0
             self._say(site, outcome.reply, outcome.tensors, size)
 
     def _plan_absence(self, site: str, absences: Absences) -> None:
@@ -171,6 +178,12 @@ class VirtualSites:
     def _leave(self, site: str, until: float, absences: Absences) -> None:
         if self._is_over:
             return
+        self._tasks_lost += site in self._holding
+        if self._tasks_lost > MOST_LOST_ROUNDS * self._job.per_round:
+            raise FedcoreError(
+                f"{self._tasks_lost:,} tasks in a row were lost to devices going offline. "
+                "Keep them online for longer (--availability), or make them faster (--speeds)."
+            )
         self._abandon(site)
         self._offline[site] = None
         self._say(site, Goodbye())

@@ -73,7 +73,8 @@ class Stack:
     def flat(self) -> Sequence[Tensor]:
         """Each site's weights, in the layout's order."""
         parts = sorted(zip(self._places, self._parameters, strict=True), key=lambda pair: pair[0].start)
-        return torch.cat([part.flatten(1) for _, part in parts], dim=1).cpu().unbind()
+        # Each in memory of its own, or one slow site's update would keep the whole stack alive.
+        return list(map(torch.cat, zip(*(part.flatten(1).cpu() for _, part in parts), strict=True)))
 
     @property
     def _parameters(self) -> list[Tensor]:
