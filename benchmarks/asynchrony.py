@@ -1,6 +1,6 @@
 """Virtual time to 0.80 on FEMNIST's writers, with log-normal speeds: semi-async beside sync.
 
-    .venv/bin/python benchmarks/asynchrony.py FEMNIST_FOLDER [--seeds 3]
+    .venv/bin/python benchmarks/asynchrony.py FEMNIST_FOLDER [--seeds 2]
 
 Sync has the rate and momentum that were fastest on seed 0, of 0.05, 0.15 and 0.25 with 0.8 and 0.9.
 """
@@ -14,8 +14,8 @@ import fedcore
 
 TUNED = {"lr": 0.25, "server_step": "sgd:momentum=0.8"}
 SETTINGS = {
-    "semi-async, defaults (50 at once)": {"mode": "semi-async"},
-    "semi-async, 20 at once": {"mode": "semi-async", "per_round": 20, "rounds": 100},
+    "semi-async, defaults (40 at once)": {"mode": "semi-async"},
+    "semi-async, 20 at once": {"mode": "semi-async", "per_round": 20, "lr": 0.2},
     "sync, cohort 10": TUNED | {"per_round": 10, "rounds": 150},
     "sync, cohort 20": TUNED,
     "sync, cohort 50": TUNED | {"per_round": 50, "rounds": 50},
@@ -27,7 +27,7 @@ SETTINGS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
     options, first = parser.parse_args(), None
     print(f"{'':34} accuracy  seconds to goal, by seed   over the first row (target: 5x for plain sync)")
     for name, settings in SETTINGS.items():

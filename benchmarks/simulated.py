@@ -35,8 +35,8 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "small_mlp": Workload(small_mlp, 78, 15, 100, 40),
-    "large_mlp": Workload(large_mlp, 784, 62, 100, 20),
+    "small_mlp": Workload(small_mlp, 78, 15, 100, 25),
+    "large_mlp": Workload(large_mlp, 784, 62, 100, 14),
     "cnn": Workload(cnn, 784, 62, 20, 30),
 }
 

@@ -1,6 +1,6 @@
 """Client updates a second: `fedcore simulate` beside a plain loop, pfl and BlazeFL.
 
-    .venv/bin/python benchmarks/simulation.py [WORKLOAD ...] [--repeats 3]
+    .venv/bin/python benchmarks/simulation.py [WORKLOAD ...] [--repeats 3] [--femnist FOLDER]
 
 The peers are installed into .venv-peers on first use. Everything runs in a network namespace with only
 loopback. fedcore also validates each client before and after it trains, and logs each update.
@@ -53,6 +53,23 @@ def run_fedcore(name):
         return workload.per_round / summary["round_seconds"]
 
 
+def run_femnist(folder, model):
+    """Real writers of unequal size, 100 a round."""
+    with staged() as stage:
+        options = [
+            f"--data=femnist:{folder}",
+            f"--model={model}",
+            "--per-round=100",
+            "--rounds=8",
+            "--lr=0.05",
+        ]
+        stage.finish(stage.start(*FEDCORE, "simulate", "--out=run", *options))
+        summary = stage.summary()
+        return 100 / summary["round_seconds"], statistics.fmean(
+            s["examples"] for s in summary["per_client"].values()
+        )
+
+
 def run_peer(python, peer, name):
     output = subprocess.check_output(
         [python, HERE / "simulation_peers.py", peer, name], stderr=subprocess.DEVNULL
@@ -66,6 +83,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--repeats", type=int, default=3, help="runs of each, taken in turn")
+    parser.add_argument("--femnist", type=os.path.abspath, metavar="FOLDER", help="also time its writers")
     options = parser.parse_args()
     if "FEDCORE_ISOLATED" not in os.environ:
         torch_release = f"torch=={torch.__version__.partition('+')[0]}"
@@ -87,6 +105,11 @@ def main():
         ratios = [ours / max(others) for ours, *others in runs]
         spread = f"{statistics.median(ratios):.1f}x ({min(ratios):.1f}-{max(ratios):.1f})"
         print(f"{name:9}{speeds}  {over_plain:9.1f}x  {spread:20}  {TARGETS[name]}", flush=True)
+    for model in ("mlp", "cnn") if options.femnist else ():
+        speed, rows = run_femnist(options.femnist, model)
+        print(
+            f"femnist {model} {speed:6.0f}  ({rows:.0f} rows a writer, so {speed * rows / ROWS:.0f} at {ROWS} rows)"
+        )
 
 
 if __name__ == "__main__":

@@ -151,3 +151,13 @@ def test_server_momentum_and_adam_match_their_recurrences():
         mean, square = 0.9 * mean + 0.1 * delta, 0.99 * square + 0.01 * delta**2
         expected = [expected[0] + 0.5 * velocity, expected[1] + 0.1 * mean / (math.sqrt(square) + 1e-3)]
     assert [w.item() for w in ours] == pytest.approx(expected)
+
+
+def test_qhm_follows_its_definition():
+    step, weights = SERVER_STEPS.build("qhm:lr=2,nu=0.7,momentum=0.9"), torch.zeros(1)
+    mean = expected = 0.0
+    for delta in (1.0, -3.0, 0.5):
+        weights = step.apply(weights, torch.tensor([delta]))
+        mean = 0.9 * mean + 0.1 * delta
+        expected += 2 * (0.3 * delta + 0.7 * mean)
+    assert weights.item() == pytest.approx(expected)

@@ -22,8 +22,9 @@ from safetensors.torch import load_file
 from sklearn import metrics
 
 from fedcore.errors import Refused
-from fedcore.job import Job, make_job, read_job_file
+from fedcore.job import Job, make_job
 from fedcore.models.dense import mlp
+from fedcore.settings import read_job_file
 
 ROOT = Path(__file__).resolve().parents[1]
 MODES = ["sync", "semi-async", "async"]

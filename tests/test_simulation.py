@@ -350,3 +350,12 @@ def test_extreme_devices_are_waited_for_passed_over_or_refused():
     assert fedcore.simulate(trace="t.csv", per_round=4, **options).summary["updates"] == 8
     with pytest.raises(FedcoreError, match="lost to devices going offline"):
         fedcore.simulate(availability="exponential:on=1,off=1", speeds="equal:seconds=0.1", **options)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize("model", ["mlp", "cnn"])
+def test_cuda_gives_the_result_of_the_cpu(model):
+    result = fedcore.simulate(
+        model=model, device=["cpu", "cuda"], rounds=2, lr=0.05, local="prox", attack="backdoor"
+    )
+    torch.testing.assert_close(*map(model_of, result.summaries), atol=2e-2, rtol=0)

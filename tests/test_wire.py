@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from fedcore.errors import ProtocolError
 from fedcore.messages import read_message
 from fedcore.wire import frames
-from fedcore.wire.encoder import HEARTBEAT, encode
+from fedcore.wire.encoder import HEARTBEAT, encode, encoded_size
 from fedcore.wire.frames import Record, TensorSpec, slices
 from fedcore.wire.parser import parse_record, parse_slices
 
@@ -134,3 +134,9 @@ def test_an_oversized_record_is_refused_from_its_prefix():
 def test_a_slice_of_the_wrong_length_is_refused():
     with pytest.raises(ProtocolError, match="3 bytes where 4"):
         drive(parse_slices([memoryview(bytearray(4))]), io.BytesIO(b"\xc6\0\0\0\3abc"))
+
+
+@pytest.mark.parametrize("count", [0, 5, 2**18, 2**18 + 1])
+def test_a_simulation_is_charged_the_bytes_that_would_be_sent(count):
+    record = Record({"type": "reply"}, {"x": TensorSpec("float32", (count,))})
+    assert encoded_size(record) == sum(map(len, encode(record, [memoryview(bytes(4 * count))])))

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedcore.errors import FedcoreError
-from fedcore.job import Repeats, options_from
 from fedcore.launch.comparison import check_simulation, simulate_grid
 from fedcore.launch.grid import Grid, Summary
 from fedcore.launch.results import MEASURES, over_seeds, spread
 from fedcore.runs.claim import EVENTS
+from fedcore.settings import Repeats, options_from
 from fedcore.tables import Reading
 
 if TYPE_CHECKING:

@@ -27,7 +27,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 # A barrier makes a larger cohort slower. Without one, more clients at once finish sooner.
-WITHOUT_BARRIER: dict[str, dict[str, Any]] = {"femnist": {"per_round": 50, "rounds": 50}}
+WITHOUT_BARRIER: dict[str, dict[str, Any]] = {"femnist": {"per_round": 40, "lr": 0.12}}
 
 
 def server_step_for(data_format: str, mode: str, rounds: int) -> str:

@@ -3,10 +3,8 @@
 import math
 import os
 import re
-import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, Literal
 
 import tomli_w
@@ -144,24 +142,6 @@ class Job(BaseModel):
         return tomli_w.dumps({"format": FORMAT, **self.model_dump(exclude_none=True)})
 
 
-class Repeats(BaseModel):
-    """How an experiment is carried out, as opposed to what it is."""
-
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-    seeds: int = Field(1, ge=1, le=10_000)
-    workers: int | None = Field(None, ge=1, le=1024)
-    cluster: str | None = None
-
-    @classmethod
-    def take_from(cls, values: dict[str, list[Any]]) -> "Repeats":
-        given = {name: values.pop(name) for name in cls.model_fields if name in values}
-        if repeated := [name for name in given if len(given[name]) > 1]:
-            raise Refused(f"Give {flag(repeated[0])} once.")
-        with _refusing():
-            return cls(**{name: value for name, (value,) in given.items() if value is not None})
-
-
 def make_job(settings: Mapping[str, Any]) -> Job:
     """Check the settings, and complete them from the method's preset and the defaults."""
     given = {key: _tidied(key, value) for key, value in settings.items() if not _is_unset(key, value)}
@@ -212,12 +192,12 @@ def _tidied(key: str, value: Any) -> Any:
 
 
 def _validate(settings: Mapping[str, Any]) -> Job:
-    with _refusing():
+    with refusing_invalid():
         return Job(**settings)
 
 
 @contextmanager
-def _refusing() -> Iterator[None]:
+def refusing_invalid() -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
@@ -227,33 +207,3 @@ def _refusing() -> Iterator[None]:
         if first["type"] == "literal_error":
             advice = suggest(str(value), re.findall(r"'(.*?)'", first["msg"]))
         raise Refused(f"{flag(key)} cannot be {value!r}. {advice}") from None
-
-
-def options_from(job_file: Path | None, overrides: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """The values of each option that is set. More than one makes a comparison."""
-    values: dict[str, list[Any]] = {}
-    for key, given in {**(read_job_file(job_file) if job_file else {}), **overrides}.items():
-        given = given.tolist() if hasattr(given, "tolist") else given  # from NumPy
-        is_several = isinstance(given, (list, tuple, range)) and len(given) and key not in LISTS
-        values[key] = [v for n, v in enumerate(given) if v not in given[:n]] if is_several else [given]
-    return values
-
-
-def read_job_file(path: Path) -> dict[str, Any]:
-    """The settings in a TOML file. Keys may be spelt as flags are, with hyphens."""
-    try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise Refused(f"Cannot read the job file {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise Refused(f"The job file {path} is not UTF-8 text. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise Refused(f"The job file {path} is not valid TOML: {error}.") from None
-    if not table:
-        raise Refused(f"The job file {path} sets nothing. Add settings, or leave the file out.")
-    if str(table.pop("format", FORMAT)) != str(FORMAT):
-        raise Refused(f"The job file {path} is not in format {FORMAT}. Upgrade fedcore to read it.")
-    settings = {key.lower().replace("-", "_"): value for key, value in table.items()}
-    if len(settings) < len(table):
-        raise Refused(f"The job file {path} sets one option under two spellings. Keep one.")
-    return settings

@@ -3,15 +3,16 @@
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
 from fedcore.cli.options import Command, given_values
 from fedcore.cli.wording import describe_result, size, table
 from fedcore.errors import FedcoreError
-from fedcore.job import Repeats, make_job
+from fedcore.job import make_job
 from fedcore.launch.results import SCORES_SHOWN, Summary, over_seeds, spread
+from fedcore.settings import Repeats
 from fedcore.text import printable
 
 
@@ -51,51 +52,47 @@ def report(cells: Iterable[Any], grid: Any, as_json: bool) -> None:
         raise FedcoreError("The run stopped early. Its scores are those of the last good model.")
 
 
-def results_table(summaries: Sequence[Summary], varied: Sequence[str]) -> str:
-    names = [name for name in varied if name != "seed"] or ["mode"]
-    groups, first = over_seeds(summaries, names), summaries[0]
-    is_virtual, score = first["virtual_seconds"] is not None, "{:.3f}".format
-    measures: dict[str, tuple[str, Callable[[float], str]]] = {
-        **{key: (key, score) for key in SCORES_SHOWN if spread(summaries, key)},
-        **(
-            {"to goal": ("time_to_goal", _seconds), "bytes to goal": ("bytes_to_goal", size)}
-            if first["job"]["goal"]
-            else {}
-        ),
-        **({"virtual time": ("virtual_seconds", _seconds)} if is_virtual else {}),
-        "time": ("seconds", _seconds),
-        **({} if is_virtual else {"per round": ("round_seconds", _seconds)}),
-        "updates": ("updates", "{:,.0f}".format),
-        **({"rejected": ("rejected", "{:,.0f}".format)} if any(s["rejected"] for s in summaries) else {}),
-        "up": ("bytes_up", size),
-        "down": ("bytes_down", size),
-    }
-    rows = [
-        [
-            *("none" if value is None else str(value) for value in values),
-            *(_cell(runs, *measure) for measure in measures.values()),
-        ]
-        for values, runs in groups.items()
-    ]
-    return table([[*names, *measures], *rows], left=len(names))
+class Measure(NamedTuple):
+    key: str
+    heading: str
+    show: Callable[[float], str]
+    with_deviation: bool = False
 
 
 def _seconds(seconds: float) -> str:
     return f"{seconds:.3g} s" if seconds < 100 else f"{seconds:,.0f} s"
 
 
-def _cell(runs: Sequence[Summary], key: str, show: Callable[[float], str]) -> str:
+MEASURES = [
+    *(Measure(key, key, "{:.3f}".format, True) for key in SCORES_SHOWN),
+    Measure("time_to_goal", "to goal", _seconds, True),
+    Measure("bytes_to_goal", "bytes to goal", size, True),
+    Measure("virtual_seconds", "virtual time", _seconds, True),
+    Measure("seconds", "time", _seconds),
+    Measure("round_seconds", "per round", _seconds),
+    Measure("updates", "updates", "{:,.0f}".format),
+    Measure("rejected", "rejected", "{:,.0f}".format),
+    Measure("bytes_up", "up", size),
+    Measure("bytes_down", "down", size),
+]
+
+
+def results_table(summaries: Sequence[Summary], varied: Sequence[str]) -> str:
+    """A column that no run has a figure for is left out, unless it is about a goal that was set."""
+    names, has_goal = [name for name in varied if name != "seed"] or ["mode"], summaries[0]["job"]["goal"]
+    shown = [m for m in MEASURES if any(s.get(m.key) for s in summaries) or (has_goal and "goal" in m.key)]
+    rows = [[*names, *(measure.heading for measure in shown)]]
+    for values, runs in over_seeds(summaries, names).items():
+        settings = ["none" if value is None else str(value) for value in values]
+        rows.append([*settings, *(_cell(runs, measure) for measure in shown)])
+    return table(rows, left=len(names))
+
+
+def _cell(runs: Sequence[Summary], measure: Measure) -> str:
     """A mean of only some runs, such as those that reached the goal, says of how many."""
-    if not (found := spread(runs, key)):
+    if not (found := spread(runs, measure.key)):
         return "-"
-    varies = found.deviation is not None and key not in (
-        "seconds",
-        "round_seconds",
-        "updates",
-        "bytes_up",
-        "bytes_down",
-    )
-    deviation = f" \N{PLUS-MINUS SIGN} {show(found.deviation or 0)}" if varies else ""
-    return (
-        show(found.mean) + deviation + (f" ({found.runs} of {len(runs)})" if found.runs < len(runs) else "")
-    )
+    text = measure.show(found.mean)
+    if measure.with_deviation and found.deviation is not None:
+        text += f" \N{PLUS-MINUS SIGN} {measure.show(found.deviation)}"
+    return text + (f" ({found.runs} of {len(runs)})" if found.runs < len(runs) else "")

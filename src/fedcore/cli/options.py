@@ -9,7 +9,8 @@ from typing import Any, TypeVar, get_args
 import click
 
 from fedcore.errors import Refused
-from fedcore.job import Job, Repeats, options_from
+from fedcore.job import Job
+from fedcore.settings import Repeats, options_from
 from fedcore.text import flag
 
 Command = TypeVar("Command", bound=Callable[..., Any])

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fedcore.data.loading import path_in
 from fedcore.data.population import SharedSet
 from fedcore.defaults import sites_bring_their_own
-from fedcore.errors import FedcoreError
+from fedcore.errors import FedcoreError, Refused
 from fedcore.identity.authority import provide_local
 from fedcore.identity.gate import Gate
 from fedcore.identity.names import Address, ip_address, site_ids
@@ -46,6 +47,12 @@ def plan_to_serve(settings: Mapping[str, Any], reading: Reading) -> Plan:
     job = make_job(settings)
     if job.model == EXTERNAL or sites_bring_their_own(job.data):
         return make_plan(job)
+    try:
+        path_in(job.data)
+    except Refused as error:
+        raise Refused(
+            f"{error} If each site has its own data, give only the format, or only --target."
+        ) from None
     shared = SharedSet(job, reading)
     job = shared.complete(settings, job.clients)
     return make_plan(job, shared.fingerprint(), site_ids(shared.divide(job).names))

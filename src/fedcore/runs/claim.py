@@ -10,7 +10,8 @@ from typing import Any
 from filelock import BaseFileLock, FileLock, Timeout
 
 from fedcore.errors import Refused
-from fedcore.job import Job, make_job, read_job_file
+from fedcore.job import Job, make_job
+from fedcore.settings import read_job_file
 from fedcore.text import flag
 
 RUNS = Path("runs")

@@ -42,6 +42,7 @@ class VirtualSites:
         self._holding: dict[str, Work | Task] = {}
         self._states: dict[str, dict[int, State]] = {}  # by the task that made each
         self._inspectors: dict[int, Inspector] = {}
+        self._rows = [0] * len(names)
         self._offline: dict[str, None] = {}
         self._is_over = False
         self._joins = self._tasks_lost = 0
@@ -87,7 +88,7 @@ class VirtualSites:
         if self._joins == len(self._names):
             self._start_absences()
         known = self._population.training_rows(share)
-        examples = len(self._hosts.member(share).train) if known is None else known
+        examples = self._rows[share] = len(self._hosts.member(share).train) if known is None else known
         return self._ready.model_copy(update={"examples": examples})
 
     def _open(self, preparation: Preparation) -> None:
@@ -107,7 +108,7 @@ class VirtualSites:
             self._end_absences()
         share, seconds, rows = self._shares[site], 0.0, 0
         if task.kind == "train":
-            device, rows = self._device(share), len(self._hosts.member(share).train)
+            device, rows = self._device(share), self._rows[share]
             seconds = size / BYTES_PER_MEGABIT / device.down + device.training_seconds(rows, self._job)
             if (fraction := device.drops_at(self._job, site, task.turn)) is not None:
                 self._holding[site] = task
