@@ -12,7 +12,7 @@ from harness import staged
 
 import fedcore
 
-TUNED = {"lr": 0.25, "server_step": "sgd:momentum=0.8"}
+TUNED = {"lr": 0.25, "server_step": "sgd:momentum=0.8", "per_round": 20, "rounds": 100}
 SETTINGS = {
     "semi-async, defaults (40 at once)": {"mode": "semi-async"},
     "semi-async, 20 at once": {"mode": "semi-async", "per_round": 20, "lr": 0.2},

@@ -107,9 +107,7 @@ def main():
         print(f"{name:9}{speeds}  {over_plain:9.1f}x  {spread:20}  {TARGETS[name]}", flush=True)
     for model in ("mlp", "cnn") if options.femnist else ():
         speed, rows = run_femnist(options.femnist, model)
-        print(
-            f"femnist {model} {speed:6.0f}  ({rows:.0f} rows a writer, so {speed * rows / ROWS:.0f} at {ROWS} rows)"
-        )
+        print(f"femnist {model} {speed:6.0f}  ({rows:.0f} rows a writer)")
 
 
 if __name__ == "__main__":

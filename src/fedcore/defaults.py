@@ -18,7 +18,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "heart": _TABLE | {"model": "linear", "penalty": 10.0},
     "tcga": _TABLE | {"model": "linear", "penalty": 10.0},
     "cicids": _SETTLING | {"model": "mlp:layers=2", "rounds": 100, "lr": 0.05, "penalty": 1.0},
-    "femnist": _IMAGES | {"rounds": 100, "per_round": 20, "batch_size": 20, "lr": 0.2},
+    "femnist": _IMAGES | {"rounds": 300, "per_round": 10, "batch_size": 20, "lr": 0.1},
     "medmnist": _IMAGES,
     "images": _IMAGES,
     "citation": {"model": "gcn", "lr": 1.0, "penalty": 1.0, "batch_size": 4096},
@@ -27,7 +27,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 # A barrier makes a larger cohort slower. Without one, more clients at once finish sooner.
-WITHOUT_BARRIER: dict[str, dict[str, Any]] = {"femnist": {"per_round": 40, "lr": 0.12}}
+WITHOUT_BARRIER: dict[str, dict[str, Any]] = {"femnist": {"per_round": 40, "rounds": 100, "lr": 0.12}}
 
 
 def server_step_for(data_format: str, mode: str, rounds: int) -> str:
