@@ -101,7 +101,7 @@ def _sheets(path: Path, chosen: str | None) -> Iterator[tuple[str, list[list[str
             if chosen is not None and chosen not in book.sheet_names:
                 raise BadData(f"{path} has no sheet '{chosen}'. {suggest(chosen, book.sheet_names)}")
             for name in book.sheet_names if chosen is None else [chosen]:
-                if rows := book.get_sheet_by_name(name).to_python():
+                if rows := book.get_sheet_by_name(name, load_merged_cells=False).to_python():
                     yield name, [list(map(_cell_text, row)) for row in rows]
     except CalamineError as error:
         raise BadData(
