@@ -2,7 +2,7 @@
 
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -64,9 +64,7 @@ class Model:
             spec = os.fspath(data)
             path = path_in(spec if split_data(spec)[0] == preparation.format else f"{TABLE}:{spec}")
             names = [feature.name for feature in preparation.features]
-            return dataset.read_new(
-                path, Reading(encoding=reading.encoding, sheet=reading.sheet, expected=names), preparation
-            )
+            return dataset.read_new(path, replace(reading, expected=names), preparation)
         if not hasattr(data, "iloc") or data.ndim != 2:
             raise Refused(f"predict() takes a pandas data frame or a path, not {type(data).__name__}.")
         from fedcore.tables.reading import from_frame

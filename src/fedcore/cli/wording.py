@@ -49,7 +49,7 @@ def describe_preparation(digest: Mapping[str, Any]) -> list[str]:
 
 
 def describe_scores(event: Mapping[str, Any]) -> str:
-    scores = [f"{name} {event[name]:.3f}" for name in ("accuracy", "r2", "c_index", "loss") if name in event]
+    scores = [f"{name} {event[name]:.3f}" for name in (*SCORE_NAMES, "loss") if name in event]
     return "  ".join([*scores, f"up {size(event['bytes_up'])}", f"down {size(event['bytes_down'])}"])
 
 

@@ -108,8 +108,10 @@ class Worker:
         loss = train(self._model, rows, self._objective, recipe, rule, self._seed(order), withdrawn)
         after = self._validate(order.member.validation)
         rule.keep(self._model)
-        trained = self.binding.dump(allocate_all(self.binding.layout.moving)) if rule.shares else None
-        sent = trained or {name: tensor.clone() for name, tensor in order.weights.items()}
+        if rule.shares:
+            sent = self.binding.dump(allocate_all(self.binding.layout.moving))
+        else:
+            sent = {name: tensor.clone() for name, tensor in order.weights.items()}
         return self._outcome(order._replace(state=rule.state), sent, loss, before, after)
 
     def _validate(self, rows: Rows) -> Validation | None:

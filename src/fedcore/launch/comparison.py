@@ -16,6 +16,7 @@ from fedcore.launch.grid import Cell, Grid, Summary
 from fedcore.launch.simulation import simulate_job
 from fedcore.randomness import TORCH_GENERATOR
 from fedcore.runs import Listener, RunFolder
+from fedcore.runs.claim import EVENTS
 from fedcore.sim.pools import Cluster, Processes
 
 
@@ -69,7 +70,7 @@ def _run_cell(shared: SharedSet, job: Job) -> tuple[Summary, dict[str, bytes]]:
     with TORCH_GENERATOR, tempfile.TemporaryDirectory() as scratch:  # a worker may have several threads
         folder = Path(scratch)
         summary = simulate_job(shared.divide(job), folder, 1, None, lambda _: None)
-        files = [*folder.glob("events.jsonl"), *folder.rglob("*.safetensors")]
+        files = [*folder.glob(EVENTS), *folder.rglob("*.safetensors")]
         return summary, {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
 

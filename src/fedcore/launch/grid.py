@@ -53,8 +53,9 @@ class Grid:
         for choice in itertools.product(*values.values()):
             settings = dict(zip(values, choice, strict=True))
             with refusing(settings):
-                check(make_job(settings))
-                shared = self.shelf.open(make_job(settings))
+                as_given = make_job(settings)
+                check(as_given)
+                shared = self.shelf.open(as_given)
                 job = shared.complete({"speeds": DEFAULT_SPEEDS} | settings, EXPERIMENT_CLIENTS)
                 make_plan(job)
                 shared.divide(job)

@@ -30,13 +30,9 @@ def over_seeds(summaries: Sequence[Summary], varied: Sequence[str]) -> dict[tupl
     """The runs that differ only in their seed, by the values of the other options that vary."""
     groups: dict[tuple[Any, ...], list[Summary]] = {}
     for summary in summaries:
-        settings = tuple(_hashable(summary["job"][name]) for name in varied if name != "seed")
+        settings = tuple(summary["job"][name] for name in varied if name != "seed")
         groups.setdefault(settings, []).append(summary)
     return groups
-
-
-def _hashable(value: Any) -> Any:
-    return tuple(value) if isinstance(value, list) else value
 
 
 def spread(runs: Sequence[Summary], key: str) -> Spread | None:

@@ -46,7 +46,7 @@ def simulate_job(
         ):
             run = Run(make_plan(job, names=names), folder, port, nonce=derive_seed(job.seed, "run") >> 1)
             run.log("simulating", format=EVENTS_FORMAT)
-            summary = run_to_end(federate(run, score_if_hopeless=True))
+            summary = run_to_end(federate(run))
             rounds = [
                 (end - start) / (last - first) for (start, first), (end, last) in itertools.pairwise(moments)
             ]

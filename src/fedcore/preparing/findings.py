@@ -55,9 +55,10 @@ class Inspector:
         return self._levels(draft) if question == "levels" else self._sums(draft)
 
     def _outline(self) -> Outline:
-        target, roles = self._table[self._roles.target], {name_key(name) for name in self._roles if name}
+        target = self._table[self._roles.target]
+        aside = self._dropped | {name_key(name) for name in self._roles if name}
         columns: list[tuple[str, Finding]] = [
-            (column.name, "set aside" if key in roles | self._dropped else self._judge(column))
+            (column.name, "set aside" if key in aside else self._judge(column))
             for key, column in self._table.columns.items()
             if not self._samples.inputs
         ]
@@ -78,11 +79,11 @@ class Inspector:
             return "identifier"
         if column.kind != "text":
             return "code" if holds_codes(column, VARIED) else column.kind
+        if is_named_prose(column):
+            return "free text"
         levels = column.levels()
         counts = np.sort(np.bincount(levels.codes[levels.codes >= 0]))[-MOST_LEVELS:]
         filled = (levels.codes >= 0).sum()
-        if is_named_prose(column):
-            return "free text"
         if len(levels.keys) > VARIED and counts[counts >= COMMON].sum() < filled / 2:
             return (
                 "free text" if sum(" " in key for key in levels.keys) > len(levels.keys) / 2 else "identifier"

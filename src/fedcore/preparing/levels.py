@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from fedcore.data.labels import FEW_CLASSES
+from fedcore.data.partitions import NATURAL
 from fedcore.errors import Refused
 from fedcore.job import Job
 from fedcore.preparation import MAX_CLASSES, Levels, Preparation
@@ -22,7 +23,7 @@ def with_levels(found: Mapping[str, Levels], draft: Preparation, job: Job, remar
     for site, levels in found.items():
         if len(levels.features) != len(draft.features):
             raise Mismatch(site, OFF_THE_POINT)
-    if job.partition not in (None, "natural"):  # then the sites differ on purpose
+    if job.partition not in (None, NATURAL):  # then the sites differ on purpose
         remarks = []
     features, left_out, target = [], {}, draft.target
     for place, feature in enumerate(draft.features):

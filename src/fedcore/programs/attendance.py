@@ -39,12 +39,12 @@ class Attendance:
 
     def connected(self, site_id: str) -> None:
         self._roster.enrol(site_id)
-        if self._is_surveying:
+        if self.is_surveying:
             self._surveyed[site_id] = 0
-        self._welcome(site_id, self.preparation, "outline" if self._is_surveying else None)
+        self._welcome(site_id, self.preparation, "outline" if self.is_surveying else None)
 
     @property
-    def _is_surveying(self) -> bool:
+    def is_surveying(self) -> bool:
         return self.preparation is None and self._job.model != EXTERNAL
 
     def _welcome(self, site_id: str, preparation: Preparation | None, question: Question | None) -> None:
@@ -83,7 +83,7 @@ class Attendance:
 
     def ready(self, site_id: str, ready: Ready) -> bool:
         """Admit the site, if its model is the federation's."""
-        problem = "it has not described its data" if self._is_surveying else None
+        problem = "it has not described its data" if self.is_surveying else None
         if problem := problem or self._origin.objection(ready.entries):
             self.refuse(site_id, problem)
             return False

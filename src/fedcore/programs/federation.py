@@ -11,11 +11,11 @@ from fedcore.programs.run import Run
 from fedcore.programs.summary import make_summary
 
 
-async def federate(run: Run, *, score_if_hopeless: bool = False) -> dict[str, Any]:
+async def federate(run: Run) -> dict[str, Any]:
     """Each step is durable before the next begins, so a crash repeats only the step that it hit.
 
-    The caller saves the summary, which marks the run as finished. In an experiment, training that breaks
-    down is a result, so `score_if_hopeless` goes on to score the last good model.
+    The caller saves the summary, which marks the run as finished. In a simulation, training that breaks
+    down is a result, so the last good model is scored.
     """
 
     def save_model() -> str:
@@ -29,7 +29,7 @@ async def federate(run: Run, *, score_if_hopeless: bool = False) -> dict[str, An
         await Coordinator(run).train()
     except Hopeless as error:
         stopped = str(error)
-        if not score_if_hopeless:
+        if not run.port.virtual:
             run.stop(error)
             await run.port.compute(save_model)
             raise Hopeless(f"{error} The last good model is in {run.folder.path}.") from None

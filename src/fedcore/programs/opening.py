@@ -1,6 +1,5 @@
 """Before the first round: wait for the sites, and settle the initial model."""
 
-from fedcore.job import EXTERNAL
 from fedcore.layout import is_finite
 from fedcore.programs.dispatcher import Assignment
 from fedcore.programs.run import Run
@@ -14,7 +13,7 @@ async def open_run(run: Run) -> None:
         while run.attendance.excused:
             await idle(run)
     else:
-        if run.preparation is None and run.job.model != EXTERNAL:
+        if run.attendance.is_surveying:
             run.prepare(await survey(run))
         await gather(run, run.attendance.online)
         while not await _settle_model(run):
