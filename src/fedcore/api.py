@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from fedcore.errors import FedcoreError
 from fedcore.launch.comparison import check_simulation, simulate_grid
 from fedcore.launch.grid import Grid, Summary
-from fedcore.launch.results import MEASURES, over_seeds, spread
-from fedcore.runs.claim import EVENTS
+from fedcore.results import MEASURES, over_seeds, spread
+from fedcore.runs.claim import EVENTS, REPORT
 from fedcore.settings import Repeats, options_from
 from fedcore.tables import Reading
 
@@ -27,6 +27,7 @@ class Result:
 
     summaries: list[Summary]
     varied: Sequence[str]
+    report: Path | None  # of the run, or of the comparison
 
     @property
     def summary(self) -> Summary:
@@ -60,7 +61,7 @@ class Result:
             row = dict(zip(names, values, strict=True)) | {"seeds": len(runs)}
             if runs[0]["job"]["goal"]:
                 row["reached_goal"] = sum(run["time_to_goal"] is not None for run in runs)
-            for key in MEASURES:
+            for key in (measure.key for measure in MEASURES):
                 if found := spread(runs, key):
                     row |= {key: found.mean, f"{key}_std": found.deviation}
             rows.append(row)
@@ -116,4 +117,8 @@ def simulate(
     grid = Grid(values, repeats.seeds, Reading(encoding=encoding, sheet=sheet), check_simulation)
     grid.place(None if out is None else Path(out), simulated=True)
     list(simulate_grid(grid, repeats.workers, repeats.cluster, lambda _: nullcontext(lambda _: None)))
-    return Result(grid.summaries, grid.varied)
+    return Result(grid.summaries, grid.varied, grid.write_report() or _own_report(grid.summaries[0]))
+
+
+def _own_report(summary: Summary) -> Path | None:
+    return Path(summary["folder"], REPORT) if summary["job"]["report"] else None

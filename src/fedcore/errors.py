@@ -23,6 +23,10 @@ class BadUpdate(FedcoreError):
     """One site's reply cannot be used. The run goes on without it."""
 
 
+class Diverged(BadUpdate):
+    """The site's training blew up, as it does at too high a learning rate."""
+
+
 class ProtocolError(FedcoreError):
     """The peer sent something that the protocol does not allow."""
 

@@ -7,6 +7,7 @@ from fedcore.errors import Refused
 MODULES = {
     "graph": ["torch_geometric"],
     "molecules": ["torch_geometric", "rdkit"],
+    "tensorboard": ["tensorboard"],
     "cluster": ["distributed"],
 }
 

@@ -26,6 +26,12 @@ Mode = Literal["sync", "semi-async", "async"]
 # Published methods, as presets of the other options.
 METHODS: dict[str, dict[str, Any]] = {
     "fedavg": {"mode": "sync", "aggregator": "fedavg", "server_step": "sgd", "local": "plain"},
+    "iflf": {"aggregator": "iflf", "server_step": "sgd", "modulation": "variance", "explain": True},
+    "fedprox": {"server_step": "sgd", "local": "prox:mu=0.01", "partial_work": True},
+    "fedavgm": {"server_step": "sgd:momentum=0.9"},
+    "fedadam": {"server_step": "adam"},
+    "fedyogi": {"server_step": "yogi"},
+    "fedadagrad": {"server_step": "adagrad"},
     "fedasync": {"mode": "async", "server_step": "mix:alpha=0.6", "local": "prox:mu=0.005"},
     "fedbuff": {"mode": "semi-async", "aggregator": "fedavg:by_size=false", "server_step": "sgd"},
     POOLED: {"mode": "sync", "selector": "first"},
@@ -43,8 +49,8 @@ SITE_CODE = ("model", "local", "partition")
 SIMULATION_ONLY = ("bandwidth", "availability", "trace")
 EXPERIMENT_ONLY = ("speeds", "dropout", "attack", *SIMULATION_ONLY)
 
-# How long and for whom the server waits. An operator may change these when resuming a run.
-ADJUSTABLE = frozenset({"deadline", "quorum", "patience", "max_examples"})
+# How long and for whom the server waits, and what it writes. An operator may change these when resuming.
+ADJUSTABLE = frozenset({"deadline", "quorum", "patience", "max_examples", "report", "tensorboard"})
 
 
 def _option(default: Any, description: str, **limits: Any) -> Any:
@@ -96,6 +102,7 @@ class Job(BaseModel):
     local: str = _option("plain", "The rule for local training.")
     server_step: str = _option(None, "How the aggregate moves the model.  [default: by data and mode]")
     staleness: str = _option("polynomial", "How old updates are discounted: constant, polynomial, hinge.")
+    modulation: str = _option("steady", "How the server adjusts the sites' learning rate: steady, variance.")
 
     clients: int = _option(
         2, "Sites to wait for.  [default: 2; in bench the data's own, or 10]", ge=1, le=MAX_CLIENTS
@@ -106,6 +113,7 @@ class Job(BaseModel):
     )
     buffer: int | None = _option(None, "Aggregate as soon as this many updates are in.", ge=1)
     deadline: float | None = _option(None, "Aggregate what has arrived after this many seconds.", gt=0)
+    partial_work: bool = _option(False, "A site that cannot finish in time sends what it has done.")
     quorum: int | None = _option(None, "Never aggregate fewer updates than this.", ge=1)
     patience: float = _option(30.0, "Least seconds to wait for a site that shows no progress.", ge=1)
     max_staleness: int | None = _option(None, "Discard updates more versions old than this.", ge=0)
@@ -125,6 +133,10 @@ class Job(BaseModel):
     goal: float | None = _option(
         None, "An accuracy, R2 or C-index; the result says when it was reached.", gt=0, le=1
     )
+    explain: bool = _option(False, "After training, pool each site's SHAP values into feature importance.")
+    report: bool = _option(True, "Write report.html and its figures.")
+    tensorboard: bool = _option(False, "Log each round for TensorBoard.")
+
     speeds: str | None = _option(None, "How fast the devices are.  [default: lognormal:sigma=1]")
     bandwidth: str | None = _option(
         None, "Their links, such as lognormal:down=20,up=5.  [default: unlimited]"
@@ -142,18 +154,24 @@ class Job(BaseModel):
         return tomli_w.dumps({"format": FORMAT, **self.model_dump(exclude_none=True)})
 
 
+SWITCHES = tuple(name for name, field in Job.model_fields.items() if field.annotation is bool)
+
+
 def make_job(settings: Mapping[str, Any]) -> Job:
     """Check the settings, and complete them from the method's preset and the defaults."""
     given = {key: _tidied(key, value) for key, value in settings.items() if not _is_unset(key, value)}
     for key, value in given.items():
         if key not in Job.model_fields:
             raise Refused(f"There is no option '{key}'. {suggest(key, Job.model_fields)}")
-        if isinstance(value, bool):  # pydantic would read `true` as 1
+        if isinstance(value, bool) and key not in SWITCHES:  # pydantic would read `true` as 1
             raise Refused(f"{flag(key)} takes a value, not true or false.")
     method = _validate(given).method
     if method is not None and method not in METHODS:
         raise Refused(f"There is no method '{method}'. {suggest(method, METHODS)}")
-    given = ({"data": TABLE} if "target" in given else {}) | METHODS.get(method or "", {}) | given
+    preset = METHODS.get(method or "", {})
+    if given.get("model") == EXTERNAL:  # fedcore never sees those sites' rows
+        preset = preset | {"explain": False}
+    given = ({"data": TABLE} if "target" in given else {}) | preset | given
     data_format = split_data(_validate(given).data)[0]
     suited = DEFAULTS[data_format] | (
         WITHOUT_BARRIER.get(data_format, {}) if given.get("mode", "sync") != "sync" else {}

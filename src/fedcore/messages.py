@@ -13,12 +13,14 @@ PROTOCOL = 1
 MAX_REASON_LENGTH = 1000
 MAX_METRICS = 32
 MAX_METRIC_NAME = 64
+MOST_WORK = 100
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
+Seconds = Annotated[float, Field(ge=0, le=1e12)]
 Name = Annotated[str, Field(max_length=500)]
 Reason = Annotated[str, Field(max_length=MAX_REASON_LENGTH)]
 Role = Literal["trainable", "statistic", "counter", "frozen", "alias"]
-TaskKind = Literal["upload", "train", "evaluate", "finish"]
+TaskKind = Literal["upload", "train", "evaluate", "explain", "finish"]
 
 
 class Entry(NamedTuple):
@@ -125,6 +127,9 @@ class Task(Message):
     version: Count = 0
     round: Count = 0
     turn: Count = 0  # how many training tasks this site had before; it seeds the training
+    rate: Annotated[float, Field(gt=0, le=1e6)] = 1.0  # times the job's learning rate
+    work: Annotated[float, Field(gt=0, le=MOST_WORK)] = 1.0  # times the job's epochs
+    seconds: Seconds | None = None  # after which the site should stop training, and send what it has
     # The site's last task that counted, then those to which a crash could still roll the run back.
     lineage: Annotated[tuple[Count, ...], Field(max_length=8)] = ()
 
@@ -152,6 +157,8 @@ class Reply(Message):
         dict[Annotated[str, Field(max_length=MAX_METRIC_NAME)], float], Field(max_length=MAX_METRICS)
     ] = {}
     validation: Validation | None = None
+    work: Annotated[float, Field(ge=0, le=MOST_WORK)] = 1.0  # what it really did, as in a task
+    seconds: Seconds = 0.0  # spent at the site; the rest of a task's time was the network's
 
 
 class Failure(Message):

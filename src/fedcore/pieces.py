@@ -29,6 +29,7 @@ Source = TypeVar("Source", bound=Callable[..., Any])
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
 
 _FILE_SPEC = re.compile(r"(?P<path>.+\.py)(?::(?P<name>[^:]*)(?::(?P<settings>.*))?)?")
 
@@ -39,6 +40,14 @@ class Stateful:
     @cached_property
     def state(self) -> "dict[str, Tensor]":
         return {}
+
+    def remember(self, **numbers: float) -> None:
+        import torch
+
+        self.state |= {name: torch.tensor(value, dtype=torch.float64) for name, value in numbers.items()}
+
+    def recall(self, name: str, default: float) -> float:
+        return float(self.state.get(name, default))
 
 
 def names_a_file(spec: str) -> bool:

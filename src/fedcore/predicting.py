@@ -11,12 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from fedcore import extras
-from fedcore.data import Samples
+from fedcore.data import Rows, Samples
 from fedcore.data.dataset import dataset_of
 from fedcore.data.inputs import Graphs
 from fedcore.data.loading import path_in
 from fedcore.defaults import TABLE, split_data
 from fedcore.errors import Refused
+from fedcore.explain.games import game_of
+from fedcore.explaining import Explanation
 from fedcore.models import build_model
 from fedcore.pieces import names_a_file
 from fedcore.preparation import Preparation
@@ -24,6 +26,7 @@ from fedcore.preparing.encoding import FARTHEST, encode
 from fedcore.runs.claim import MODEL
 from fedcore.runs.model_file import read_description, read_model
 from fedcore.tables import Column, Reading
+from fedcore.tables.column import Indices
 from fedcore.tables.spelling import quoted
 from fedcore.text import listing, summarise
 from fedcore.training.evaluation import outputs_for
@@ -58,6 +61,28 @@ class Model:
         columns = self.columns(self.read(data, Reading(encoding=encoding, sheet=sheet)))
         return pandas.DataFrame({column.name: _natural_values(column) for column in columns}, index=index)
 
+    def explain(
+        self,
+        data: "DataFrame | str | os.PathLike[str]",
+        *,
+        encoding: str | None = None,
+        sheet: str | None = None,
+    ) -> Explanation:
+        """Its `.importance`, `.shap` and `.row(0)` are worked out when they are first asked for."""
+        samples = self.read(data, Reading(encoding=encoding, sheet=sheet))
+        usable, rows = self._encoded(samples)
+        index = np.arange(len(samples)) if isinstance(data, (str, os.PathLike)) else np.asarray(data.index)
+        return Explanation(game_of(self.module, rows, self.preparation), samples, usable, index)
+
+    def _encoded(self, samples: Samples) -> tuple[Indices, Rows]:
+        """The rows that can be used, and their inputs."""
+        usable = np.flatnonzero(
+            samples.inputs.node_counts if isinstance(samples.inputs, Graphs) else np.ones(len(samples))
+        )
+        rows = encode(samples, usable, torch.empty(len(usable)), self.preparation)
+        self._remark_on_strangers(samples, rows.inputs)
+        return usable, rows.for_model(self.module)
+
     def read(self, data: Any, reading: Reading) -> Samples:
         dataset, preparation = dataset_of(self.preparation.format + ":"), self.preparation
         if isinstance(data, (str, os.PathLike)):
@@ -66,7 +91,7 @@ class Model:
             names = [feature.name for feature in preparation.features]
             return dataset.read_new(path, replace(reading, expected=names), preparation)
         if not hasattr(data, "iloc") or data.ndim != 2:
-            raise Refused(f"predict() takes a pandas data frame or a path, not {type(data).__name__}.")
+            raise Refused(f"The rows must be a pandas data frame or a path, not {type(data).__name__}.")
         from fedcore.tables.reading import from_frame
 
         return dataset.from_table(from_frame(data))
@@ -74,12 +99,8 @@ class Model:
     def columns(self, samples: Samples) -> list[Column]:
         """A molecule that cannot be read keeps its row, with gaps."""
         target, objective = self.preparation.target, objective_for(self.preparation.target)
-        usable = np.flatnonzero(
-            samples.inputs.node_counts if isinstance(samples.inputs, Graphs) else np.ones(len(samples))
-        )
-        rows = encode(samples, usable, torch.empty(len(usable)), self.preparation)
-        self._remark_on_strangers(samples, rows.inputs)
-        outputs = outputs_for(self.module, rows.for_model(self.module), self.preparation.outputs)
+        usable, rows = self._encoded(samples)
+        outputs = outputs_for(self.module, rows, self.preparation.outputs)
 
         def spread(values: Tensor, gap: float = np.nan) -> Any:
             every = np.full(len(samples), gap)

@@ -8,9 +8,11 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 MAX_CLASSES = 1000
 MAX_INPUTS = 1_000_000
 MAX_VALUE_LENGTH = 200
+FLAG_SCALE = 0.5
 
 Text = Annotated[str, Field(max_length=MAX_VALUE_LENGTH)]
 Scale = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
 Shape = Annotated[tuple[Annotated[int, Field(ge=1)], ...], Field(max_length=3)]
 InputKind = Literal["table", "vectors", "images", "nodes", "graphs"]
 TaskName = Literal["classification", "regression", "survival"]
@@ -30,6 +32,12 @@ class Feature(Plain):
     center: float = 0.0
     scale: Scale = 1.0
     gaps: bool = False  # a second input says whether it is missing
+    shares: tuple[Share, ...] = ()  # of all sites' rows that have each level, or a gap
+
+    @property
+    def is_flag(self) -> bool:
+        """Whether it is a number that is only ever 0 or 1."""
+        return self.kind == "number" and self.scale == FLAG_SCALE and not self.log and 0 < self.center < 1
 
     @property
     def width(self) -> int:
@@ -55,7 +63,7 @@ class InputSpec(Plain):
 
     kind: InputKind = "table"
     shape: Shape = ()
-    mean: tuple[float, ...] = (0.0,)  # of each channel, on a scale of 0 to 1
+    mean: tuple[float, ...] = (0.0,)  # of each channel, on a scale of 0 to 1; or of each feature of a node
     deviation: tuple[Scale, ...] = (1.0,)
     augment: bool = False
 

@@ -19,6 +19,7 @@ class Update:
     counters: Tensor  # new values of the integer and boolean buffers
     examples: int
     discount: float = 1.0  # for staleness; the aggregator scales `delta` by it
+    rate: float = 1.0  # the modulation's factor on the learning rate, when its task went out
     metrics: Mapping[str, float] = field(default_factory=dict)
 
 

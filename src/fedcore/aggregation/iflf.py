@@ -9,17 +9,20 @@ from fedcore.aggregation.base import Aggregate, Update
 from fedcore.aggregation.rule import AGGREGATORS, CohortAggregator
 from fedcore.aggregation.sums import BLOCK, WeightedMean
 from fedcore.errors import BadUpdate
+from fedcore.pieces import NonNegative, Share
 
 Floats = NDArray[np.float64]
+
+SCORES = ("accuracy", "r2", "c_index")
 
 
 @AGGREGATORS.register("iflf")
 class Iflf(CohortAggregator):
     """Weights by validation accuracy times agreement with the others (IFLF; the formula is ours)."""
 
-    def __init__(self, *, by_size: bool = True) -> None:
+    def __init__(self, *, threshold: Share = 0.1, sharpness: NonNegative = 1, by_size: bool = True) -> None:
         super().__init__()
-        self._by_size = by_size
+        self._threshold, self._sharpness, self._by_size = threshold, sharpness, by_size
 
     def add(self, update: Update) -> None:
         if not 0 <= update.metrics.get("accuracy", 0) <= 1:
@@ -29,7 +32,9 @@ class Iflf(CohortAggregator):
     def combine(self, updates: list[Update]) -> Aggregate:
         sizes = np.array([update.examples for update in updates], np.float64)
         agreement = (1 + mean_cosines([update.delta for update in updates])) / 2
-        weights = _reliabilities(updates) * agreement * (sizes if self._by_size else 1)
+        reliabilities = _reliabilities(updates)
+        reliabilities[reliabilities < self._threshold] = 0
+        weights = reliabilities * agreement**self._sharpness * (sizes if self._by_size else 1)
         mean = WeightedMean(updates[0])
         for update, weight in zip(updates, weights if weights.sum() > 1e-9 else sizes, strict=True):
             mean.add(update, float(weight))
@@ -37,10 +42,11 @@ class Iflf(CohortAggregator):
 
 
 def _reliabilities(updates: Sequence[Update]) -> Floats:
-    """Validation accuracies. A site too small to have validation rows gets the mean of the others."""
-    known = [update.metrics["accuracy"] for update in updates if "accuracy" in update.metrics]
-    fallback = sum(known) / len(known) if known else 1.0
-    return np.array([update.metrics.get("accuracy", fallback) for update in updates])
+    """Validation scores. A site too small to have validation rows gets the mean of the others."""
+    found = [next((u.metrics[name] for name in SCORES if name in u.metrics), np.nan) for u in updates]
+    scores = np.clip(found, 0.0, 1.0)
+    known = scores[~np.isnan(scores)]
+    return np.where(np.isnan(scores), known.mean() if len(known) else 1.0, scores)
 
 
 def mean_cosines(vectors: Sequence[Tensor]) -> Floats:

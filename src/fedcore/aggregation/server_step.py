@@ -94,5 +94,28 @@ class Adam(ServerStep):
     def apply(self, weights: Tensor, delta: Tensor) -> Tensor:
         zero = delta.new_zeros(())
         mean = self.state["mean"] = self.state.get("mean", zero).lerp(delta, 1 - self.beta1)
-        square = self.state["square"] = self.state.get("square", zero).lerp(delta.square_(), 1 - self.beta2)
+        square = self.state["square"] = self.second_moment(self.state.get("square", zero), delta.square_())
         return torch.addcdiv(weights, mean, square.sqrt().add_(self.epsilon), value=self.lr, out=delta)
+
+    def second_moment(self, old: Tensor, squares: Tensor) -> Tensor:
+        return old.lerp(squares, 1 - self.beta2)
+
+
+@SERVER_STEPS.register("yogi")
+@dataclass(kw_only=True)
+class Yogi(Adam):
+    """FedYogi: FedAdam, with a second moment that shrinks only slowly (Reddi et al. 2021)."""
+
+    def second_moment(self, old: Tensor, squares: Tensor) -> Tensor:
+        return old.addcmul(squares, (old - squares).sign_(), value=self.beta2 - 1)
+
+
+@SERVER_STEPS.register("adagrad")
+class Adagrad(Adam):
+    """FedAdagrad: divides by the root of the sum of all squared aggregates (Reddi et al. 2021)."""
+
+    def __init__(self, *, lr: Positive = 0.1, epsilon: Positive = 1e-3) -> None:
+        super().__init__(lr=lr, beta1=0.0, epsilon=epsilon)
+
+    def second_moment(self, old: Tensor, squares: Tensor) -> Tensor:
+        return old + squares

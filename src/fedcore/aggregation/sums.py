@@ -1,5 +1,7 @@
 """The weighted mean that several aggregators stand on."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,11 @@ from fedcore.aggregation.base import Aggregate, Update
 from fedcore.layout import allocate
 
 BLOCK = 1 << 17  # values converted at a time: few enough to stay in the processor's cache
+
+
+def length(values: Tensor) -> float:
+    """The Euclidean norm, in float64, where the squares of float32 values cannot overflow."""
+    return math.hypot(*(torch.linalg.vector_norm(part, dtype=torch.float64) for part in values.split(BLOCK)))
 
 
 class RunningSum:

@@ -18,6 +18,8 @@ COMMANDS = {
     "bench": "Run a server and its sites on this machine, and report.",
     "simulate": "Run the same job on a virtual clock: repeatable, with any number of clients.",
     "predict": "Predict from a raw file, with a saved model.",
+    "explain": "SHAP and LIME for a saved model, on a file here.",
+    "report": "Write the report of a run, or compare several.",
     "data": "Download a public set, or split a set into one folder for each client.",
     "certs": "Make, list and revoke identities.",
     "methods": "List every method and piece, with its parameters.",

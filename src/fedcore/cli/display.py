@@ -79,6 +79,8 @@ class RunDisplay(PlainDisplay):
                     self.say(f"Site {event['site']} {verb} ({count}).")
             case "started":
                 self.say(f"Training with {plural(event['sites'], 'site')}.")
+            case "explaining":
+                self.say(f"Explaining the model at {plural(event['sites'], 'site')}.")
             case "round":
                 self.show_round(event)
             case "dropped" | "left" | "refused":
@@ -105,7 +107,7 @@ class SimulationDisplay(RunDisplay):
         elif kind in self._next_line and (now := time.monotonic()) >= self._next_line[kind]:
             self._next_line[kind] = now + 1
             super().show(event)
-        elif kind in ("prepared", "warning"):
+        elif kind in ("prepared", "warning", "slowed", "explaining"):
             super().show(event)
 
 

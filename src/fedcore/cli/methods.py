@@ -12,7 +12,7 @@ from fedcore.text import flag
 @click.command()
 def methods() -> None:
     """List every method and piece, with its parameters' defaults and its paper."""
-    from fedcore.aggregation import AGGREGATORS, SERVER_STEPS, STALENESS
+    from fedcore.aggregation import AGGREGATORS, MODULATIONS, SERVER_STEPS, STALENESS
     from fedcore.attacks import ATTACKS
     from fedcore.data import DATASETS, PARTITIONS
     from fedcore.models import MODELS
@@ -21,10 +21,11 @@ def methods() -> None:
     from fedcore.training import LOCAL_RULES
 
     presets = [
-        [name, " ".join(f"{flag(k)} {v}" for k, v in preset.items())] for name, preset in METHODS.items()
+        [name, " ".join(flag(k) if v is True else f"{flag(k)} {v}" for k, v in preset.items())]
+        for name, preset in METHODS.items()
     ]
     _section("method", presets)
-    slots: list[Slot[Any]] = [AGGREGATORS, SERVER_STEPS, STALENESS, SELECTORS, LOCAL_RULES]
+    slots: list[Slot[Any]] = [AGGREGATORS, SERVER_STEPS, STALENESS, MODULATIONS, SELECTORS, LOCAL_RULES]
     for slot in [*slots, MODELS, DATASETS, PARTITIONS, SPEEDS, BANDWIDTHS, AVAILABILITIES, ATTACKS]:
         rows = []
         for name, source in sorted(slot.pieces.items()):

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, get_args
 import click
 
 from fedcore.errors import Refused
-from fedcore.job import Job
+from fedcore.job import SWITCHES, Job
 from fedcore.settings import Repeats, options_from
 from fedcore.text import flag
 
@@ -26,6 +26,15 @@ json_option = click.option(
 )
 
 
+def saved_model_options(command: Command) -> Command:
+    """MODEL FILE, and how to open the two."""
+    code = click.option(
+        "--model", metavar="FILE.py:function", help="Your copy of the model's code, if it is your own."
+    )
+    model_file = click.argument("model_file", metavar="MODEL", type=PATH)
+    return model_file(click.argument("file")(code(reading_options(command))))
+
+
 def reading_options(command: Command) -> Command:
     sheet = click.option("--sheet", help="The sheet of a workbook, if several have tables.")
     encoding = click.option("--encoding", help="Of a text file, if not UTF-8, UTF-16 or Windows-1252.")
@@ -37,7 +46,11 @@ def job_options(*, without: Collection[str] = ()) -> Callable[[Command], Command
 
     def decorate(command: Command) -> Command:
         for name, field in reversed(Job.model_fields.items()):
-            if name not in without:
+            if name in SWITCHES:
+                both = f"{flag(name)}/{flag('no_' + name)}"
+                option = click.option(both, name, default=None, callback=_as_tuple, help=field.description)
+                command = option(command)
+            elif name not in without:
                 text = field.description or ""
                 if field.default not in (None, ()) and "[default" not in text:
                     text += f"  [default: {field.default}]"
@@ -47,6 +60,10 @@ def job_options(*, without: Collection[str] = ()) -> Callable[[Command], Command
         return click.argument("job_file", metavar="[JOB.toml]", type=PATH, required=False)(command)
 
     return decorate
+
+
+def _as_tuple(_: click.Context, __: click.Parameter, switch: bool | None) -> tuple[bool, ...]:
+    return () if switch is None else (switch,)
 
 
 def given_values(job_file: Path | None, flags: Mapping[str, tuple[str, ...]]) -> dict[str, list[Any]]:
@@ -93,6 +110,8 @@ def _command_with(settings: Mapping[str, Any], fix: Mapping[str, object]) -> str
         for value in values:
             if isinstance(parameter, click.Argument):
                 words.append(str(value))
+            elif isinstance(value, bool):
+                words.append((parameter.opts if value else parameter.secondary_opts)[0])
             else:
-                words += [parameter.opts[0]] if value is True else [parameter.opts[0], str(value)]
+                words += [parameter.opts[0], str(value)]
     return shlex.join(words)

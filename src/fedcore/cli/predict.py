@@ -5,17 +5,14 @@ from pathlib import Path
 import click
 
 from fedcore.cli.display import PlainDisplay
-from fedcore.cli.options import PATH, reading_options
+from fedcore.cli.options import saved_model_options
 
 
 @click.command()
-@click.argument("model_file", metavar="MODEL", type=PATH)
-@click.argument("file")
+@saved_model_options
 @click.option(
     "--keep", multiple=True, metavar="COLUMN", help="Copy this column, such as an id, to the output."
 )
-@click.option("--model", metavar="FILE.py:function", help="Your copy of the model's code, if it is your own.")
-@reading_options
 def predict(
     model_file: Path,
     file: str,

@@ -12,7 +12,7 @@ from fedcore.errors import FedcoreError
 from fedcore.job import Job
 
 if TYPE_CHECKING:
-    from fedcore.runs import Listener
+    from fedcore.runs.folder import Listener
 
 
 @click.command()

@@ -5,17 +5,8 @@ from typing import Any
 
 from fedcore.defaults import sites_bring_their_own
 from fedcore.job import Job
-from fedcore.text import listing, plural, printable, sites_named
-
-SCORE_NAMES = {"accuracy": "accuracy", "r2": "R2", "c_index": "C-index"}
-
-
-def size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 1000:
-            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1000
-    return f"{count:.1f} TB"
+from fedcore.results import SCORE_NAMES
+from fedcore.text import listing, plural, printable, sites_named, size
 
 
 def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
@@ -71,6 +62,8 @@ def describe_trouble(event: Mapping[str, Any]) -> str | None:
             return f"Round {event['round']} reached its deadline without {sites_named(event['missing'])}."
         case "late" if not event["spare"]:
             return f"The update of site {site} took {event['seconds']:.1f} s and came too late to count."
+        case "slowed":
+            return f"Training diverged, so the learning rate is now {event['rate']:.3g} times the job's."
         case "unchanged":
             return f"The model is unchanged: {reason}."
         case "unscored":
@@ -108,4 +101,7 @@ def describe_result(summary: Mapping[str, Any]) -> str:
             lines.append(
                 f"Site {site} had little say: {plural(record['updates'], 'update')} counted ({counts})."
             )
-    return "\n".join(map(printable, [*lines[:12], f"The model and the summary are in {summary['folder']}"]))
+    if (importance := summary.get("importance")) and summary["features"]:
+        lines.insert(1, f"Strongest features: {', '.join(list(importance)[:5])}.")
+    files = "model, the summary and report.html" if summary["job"].get("report") else "model and the summary"
+    return "\n".join(map(printable, [*lines[:12], f"The {files} are in {summary['folder']}"]))

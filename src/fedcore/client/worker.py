@@ -1,11 +1,13 @@
 """The built-in client: a function from (task, state) to (reply, new state), the same under every port."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from fedcore.attacks import attack_of
 from fedcore.client.choices import pick_device
 from fedcore.data import Holding, Rows
+from fedcore.explain.sums import explanation_sums
 from fedcore.job import Job
 from fedcore.layout import Tensors, allocate_all
 from fedcore.messages import Reply, Task, Validation
@@ -18,7 +20,7 @@ from fedcore.training import LOCAL_RULES
 from fedcore.training.evaluation import outputs_for
 from fedcore.training.loop import train
 from fedcore.training.objectives import RowByRow, objective_for
-from fedcore.training.recipe import Recipe
+from fedcore.training.recipe import Effort, Recipe
 from fedcore.training.stacked import SEGMENT, Held, Stack, dense_layers
 
 State = dict[str, Any]
@@ -74,7 +76,7 @@ class Worker:
 
     def recipe(self, task: Task, examples: int) -> Recipe:
         all_rows = self.preparation.rows or examples * self.job.clients
-        return Recipe.of(self.job, task.round, examples, all_rows if self._rule.shares else examples)
+        return Recipe.of(self.job, task, examples, all_rows if self._rule.shares else examples)
 
     def load(self, weights: Tensors, state: State) -> None:
         """Make the model a site's version of the global one."""
@@ -82,14 +84,23 @@ class Worker:
         self._rule.state = dict(state)
         self._rule.receive(self._model)
 
-    def answer(self, orders: Sequence[Order], withdrawn: Callable[[], bool] = lambda: False) -> list[Outcome]:
+    def answer(self, orders: Sequence[Order], stop: Callable[[], bool] = lambda: False) -> list[Outcome]:
         """To stack, the orders must have one recipe, and come largest first."""
         if self._layers and orders[0].task.kind == "train":
-            return self._train_together(self._layers, orders, withdrawn)
+            return self._train_together(self._layers, orders, stop)
         with TORCH_GENERATOR:
-            return [
-                self._train(o, withdrawn) if o.task.kind == "train" else self._evaluate(o) for o in orders
-            ]
+            work: dict[str, Callable[[Order], Outcome]] = {
+                "train": partial(self._train, stop=stop),
+                "evaluate": self._evaluate,
+                "explain": self._explain,
+            }
+            return [work[order.task.kind](order) for order in orders]
+
+    def _explain(self, order: Order) -> Outcome:
+        self.load(order.weights, order.state)
+        seed = derive_seed(self.job.seed, "explain", order.member.name)
+        sums = explanation_sums(self._model, order.member.train, self.preparation, self.job.clients, seed)
+        return Outcome(Reply(task=order.task.id), sums, order.state)
 
     def _evaluate(self, order: Order) -> Outcome:
         self.load(order.weights, order.state)
@@ -100,19 +111,19 @@ class Worker:
         sums |= self._attack.measure(self._model, test, self.preparation)
         return Outcome(Reply(task=order.task.id), sums, order.state)
 
-    def _train(self, order: Order, withdrawn: Callable[[], bool]) -> Outcome:
+    def _train(self, order: Order, stop: Callable[[], bool]) -> Outcome:
         rows, rule = order.member.train, self._rule
         self.load(order.weights, order.state)
         before = self._validate(order.member.validation)
         recipe = self.recipe(order.task, len(rows))
-        loss = train(self._model, rows, self._objective, recipe, rule, self._seed(order), withdrawn)
+        effort = train(self._model, rows, self._objective, recipe, rule, self._seed(order), stop)
         after = self._validate(order.member.validation)
         rule.keep(self._model)
         if rule.shares:
             sent = self.binding.dump(allocate_all(self.binding.layout.moving))
         else:
             sent = {name: tensor.clone() for name, tensor in order.weights.items()}
-        return self._outcome(order._replace(state=rule.state), sent, loss, before, after)
+        return self._outcome(order._replace(state=rule.state), sent, effort, before, after)
 
     def _validate(self, rows: Rows) -> Validation | None:
         if not len(rows):
@@ -121,38 +132,42 @@ class Worker:
         return self._objective.validation(outputs, rows.labels.cpu())
 
     def _train_together(
-        self, layers: list[str], orders: Sequence[Order], withdrawn: Callable[[], bool]
+        self, layers: list[str], orders: Sequence[Order], stop: Callable[[], bool]
     ) -> list[Outcome]:
         objective, rows = self._objective, [order.member.train for order in orders]
         assert isinstance(objective, RowByRow)
 
-        def is_withdrawn() -> bool:
+        def should_stop() -> bool:
             note_step()
-            return withdrawn()
+            return stop()
 
         stack = Stack(layers, self.binding.layout, [order.weights[SEGMENT] for order in orders], self.device)
         held = Held.of([order.member.validation for order in orders])
         before = stack.validate(held, objective)
         recipe, seeds = self.recipe(orders[0].task, len(rows[0])), list(map(self._seed, orders))
-        losses = stack.train(rows, objective, recipe, self._rule, seeds, is_withdrawn)
+        efforts = stack.train(rows, objective, recipe, self._rule, seeds, should_stop)
         trained = ({SEGMENT: flat} for flat in stack.flat())
-        return list(map(self._outcome, orders, trained, losses, before, stack.validate(held, objective)))
+        return list(map(self._outcome, orders, trained, efforts, before, stack.validate(held, objective)))
 
     def _seed(self, order: Order) -> int:
         return derive_seed(self.job.seed, "train", order.member.name, order.task.turn)
 
     def _outcome(
-        self, order: Order, trained: Tensors, loss: float, before: Validation | None, after: Validation | None
+        self,
+        order: Order,
+        trained: Tensors,
+        effort: Effort,
+        before: Validation | None,
+        after: Validation | None,
     ) -> Outcome:
-        metrics, examples = {"loss": loss}, len(order.member.train)
+        metrics = {"loss": effort.loss, "first_loss": effort.first_loss, "peak_loss": effort.peak_loss}
+        examples = len(order.member.train)
+        work = min(order.task.work, effort.rows / max(1, examples * self.job.epochs))
         if after and after.rows:
             metrics[self._objective.score] = after.correct / after.rows
         if order.member.attacks:
             layout, examples = self.binding.layout, self._attack.claim(examples)
             delta = self._attack.forge(layout.change(trained, order.weights), self._seed(order))
             trained = layout.changed_by(delta, order.weights, trained)
-        return Outcome(
-            Reply(task=order.task.id, examples=examples, metrics=metrics, validation=before),
-            trained,
-            order.state,
-        )
+        reply = Reply(task=order.task.id, examples=examples, metrics=metrics, validation=before, work=work)
+        return Outcome(reply, trained, order.state)

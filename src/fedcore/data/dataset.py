@@ -1,4 +1,5 @@
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from pathlib import Path
 from typing import ClassVar
 
@@ -29,6 +30,7 @@ class Dataset(ABC):
     benign: ClassVar[str | None] = None  # the class that is not an attack
     clients: ClassVar[int | None] = None  # how many to form by default, if not one for each natural site
     preparation: ClassVar[Preparation | None] = None  # if it is known without asking the sites
+    node_features: ClassVar[Mapping[str, int]] = {}  # their names and widths, if the format fixes them
     augment: ClassVar[bool] = False
     extra: ClassVar[str | None] = None
 

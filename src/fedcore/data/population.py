@@ -189,7 +189,7 @@ class Shelf:
 
     @staticmethod
     def key(job: Job) -> object:
-        return job.data, job.target, job.event, job.site_column, job.image_size
+        return job.data, job.target, job.event, job.task, job.site_column, job.image_size
 
     def open(self, job: Job) -> SharedSet:
         key = self.key(job)

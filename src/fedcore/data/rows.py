@@ -124,13 +124,15 @@ class GraphRows(Rows):
         return 256
 
     def outputs(self, model: nn.Module, batch: Tensor) -> Tensor:
+        outputs: Tensor = model(*self.joined(batch))
+        return outputs
+
+    def joined(self, batch: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Some graphs as one: its nodes, its edges, and the graph that each node came from."""
         batch = batch.to(self.edges.device)
         nodes, graph_of_node, offsets = spans(self.node_starts, batch)
         edges, graph_of_edge, _ = spans(self.edge_starts, batch)
-        outputs: Tensor = model(
-            self.inputs[nodes], self.edges[:, edges] + offsets[graph_of_edge], graph_of_node
-        )
-        return outputs
+        return self.inputs[nodes], self.edges[:, edges] + offsets[graph_of_edge], graph_of_node
 
 
 def spans(starts: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -28,7 +28,7 @@ from fedcore.net.dialling import Route
 from fedcore.net.link import Link
 from fedcore.net.listener import allow_open_files
 from fedcore.programs.plan import make_plan
-from fedcore.runs import Listener
+from fedcore.runs.folder import Listener
 from fedcore.sim.devices import Device, Devices
 from fedcore.text import flag, summarise
 

@@ -15,8 +15,8 @@ from fedcore.launch.experiment import check_experiment
 from fedcore.launch.grid import Cell, Grid, Summary
 from fedcore.launch.simulation import simulate_job
 from fedcore.randomness import TORCH_GENERATOR
-from fedcore.runs import Listener, RunFolder
-from fedcore.runs.claim import EVENTS
+from fedcore.runs.claim import JOB, LOCK, SUMMARY
+from fedcore.runs.folder import Listener, RunFolder
 from fedcore.sim.pools import Cluster, Processes
 
 
@@ -70,7 +70,9 @@ def _run_cell(shared: SharedSet, job: Job) -> tuple[Summary, dict[str, bytes]]:
     with TORCH_GENERATOR, tempfile.TemporaryDirectory() as scratch:  # a worker may have several threads
         folder = Path(scratch)
         summary = simulate_job(shared.divide(job), folder, 1, None, lambda _: None)
-        files = [*folder.glob(EVENTS), *folder.rglob("*.safetensors")]
+        files = [
+            file for file in folder.rglob("*") if file.is_file() and file.name not in (JOB, LOCK, SUMMARY)
+        ]
         return summary, {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
 

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from types import TracebackType
@@ -17,15 +18,20 @@ from fedcore.messages import MAX_METRIC_NAME, MAX_METRICS, Reply, Task, Welcome
 from fedcore.models import Binding
 from fedcore.net.dialling import Route
 from fedcore.net.link import Link
+from fedcore.training.recipe import learning_rate
 
 
 class TrainingTask:
     """One turn of local training. The global weights are in the model when you get it."""
 
     def __init__(self, task: Task, job: Job, examples: int, state: dict[str, Any]) -> None:
-        self.job = job  # the server's settings, such as job.lr and job.epochs, should the loop want them
+        self.job = job  # the server's settings, such as job.batch_size, should the loop want them
         self.round = task.round
         self.version = task.version
+        self.rate = task.rate  # the server's factor on the learning rate
+        self.lr = learning_rate(job, task.round, task.rate)
+        self.epochs = job.epochs * task.work
+        self.seconds = task.seconds  # with --partial-work and --deadline: how long to train at most
         self.examples = examples
         # Yours to fill, such as with an optimiser's state. It stays at this site, survives a restart,
         # and always comes back as it was after the last update that counted.
@@ -99,10 +105,14 @@ class Rounds:
                 )
             self._binding.load(weights)
             turn = TrainingTask(task, self._job, self._examples, self._memory.recall(task))
+            began = time.monotonic()
             yield turn
             self._binding.dump(into=weights)
             self._memory.file(task, turn.state)
-            link.answer(Reply(task=task.id, examples=turn.examples, metrics=turn.metrics), weights)
+            seconds = time.monotonic() - began
+            link.answer(
+                Reply(task=task.id, examples=turn.examples, metrics=turn.metrics, seconds=seconds), weights
+            )
             self._in_hand = None
             del weights
 

@@ -14,7 +14,7 @@ from fedcore.data.population import Population, Shelf
 from fedcore.errors import Refused
 from fedcore.job import EXPERIMENT_CLIENTS, Job, make_job
 from fedcore.programs.plan import make_plan
-from fedcore.runs.claim import RUNS, finished_summary, objection
+from fedcore.runs.claim import REPORT, RUNS, finished_summary, objection
 from fedcore.sim.devices import DEFAULT_SPEEDS
 from fedcore.tables import Reading
 
@@ -82,6 +82,7 @@ class Grid:
             raise Refused(f"{out} holds a finished run. Choose another --out.")
 
     def _is_finished_in(self, out: Path, simulated: bool) -> bool:
+        self._folder = out
         for cell in self.cells:
             cell.folder = out / cell.name
             cell.summary = finished_summary(cell.job, cell.folder)
@@ -90,6 +91,14 @@ class Grid:
             if not cell.summary and (problem := objection(cell.job, cell.folder, fresh=simulated)):
                 raise Refused(f"{cell.folder} {problem}. Choose another --out.")
         return all(cell.summary for cell in self.cells)
+
+    def write_report(self) -> Path | None:
+        """Of a finished comparison. A single run has its own."""
+        if len(self.cells) == 1 or not any(cell.job.report for cell in self.cells):
+            return None
+        from fedcore.report.comparison import write_comparison
+
+        return write_comparison([self._folder / cell.name for cell in self.cells], self._folder / REPORT)
 
     @property
     def summaries(self) -> list[Summary]:

@@ -21,6 +21,7 @@ def warm_up(job: Job) -> None:
             [
                 "fedcore.launch.bench",
                 *(["torch_geometric.nn"] if job.model.startswith(("gcn", "gin")) else []),
+                *(["shap", "lime.lime_tabular"] if job.explain else []),
             ]
         )
         resource_tracker.ensure_running()  # first, since starting it unblocks signals

@@ -16,14 +16,14 @@ from fedcore.identity.gate import Gate
 from fedcore.identity.names import Address, ip_address, site_ids
 from fedcore.job import EXTERNAL, make_job
 from fedcore.launch.cores import share_cores
+from fedcore.launch.outputs import run_folder
 from fedcore.net.listener import Limits, bind
 from fedcore.net.loops import new_loop
 from fedcore.net.server import SocketPort
 from fedcore.programs.federation import federate
 from fedcore.programs.plan import Plan, make_plan
 from fedcore.programs.run import Run
-from fedcore.runs import Listener, RunFolder
-from fedcore.runs.folder import EVENTS_FORMAT
+from fedcore.runs.folder import EVENTS_FORMAT, Listener
 from fedcore.tables import Reading
 from fedcore.text import plural
 
@@ -63,7 +63,7 @@ def serve(plan: Plan, venue: Venue, listener: Listener, companion: Companion | N
     address = ip_address(venue.address.host)
     provide_local(venue.certs, hosts=[] if address and address.is_unspecified else [venue.address.host])
     gate = Gate(venue.certs, venue.allowed)
-    with RunFolder(plan.job, venue.out, listener) as folder, bind(venue.address) as listening:
+    with run_folder(plan.job, venue.out, listener) as folder, bind(venue.address) as listening:
         bound = Address(venue.address.host, listening.getsockname()[1])
         run = None
 

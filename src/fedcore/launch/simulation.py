@@ -12,13 +12,13 @@ import torch
 from fedcore.client.worker import Worker
 from fedcore.data.population import Population
 from fedcore.identity.names import site_ids
+from fedcore.launch.outputs import run_folder
 from fedcore.programs.federation import federate
 from fedcore.programs.plan import make_plan
 from fedcore.programs.run import Run
 from fedcore.randomness import derive_seed
-from fedcore.runs import Event, Listener, RunFolder
 from fedcore.runs.claim import MODEL
-from fedcore.runs.folder import EVENTS_FORMAT
+from fedcore.runs.folder import EVENTS_FORMAT, Event, Listener
 from fedcore.runs.model_file import write_model
 from fedcore.sim.port import VirtualPort, run_to_end
 from fedcore.sim.sites import VirtualSites
@@ -42,7 +42,7 @@ def simulate_job(
         with (
             closing(sites),
             torch.random.fork_rng(devices=[]),
-            RunFolder(job, out, listen, fresh=True) as folder,
+            run_folder(job, out, listen, fresh=True) as folder,
         ):
             run = Run(make_plan(job, names=names), folder, port, nonce=derive_seed(job.seed, "run") >> 1)
             run.log("simulating", format=EVENTS_FORMAT)

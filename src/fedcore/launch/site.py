@@ -1,6 +1,7 @@
 """Taking part with the built-in training loop."""
 
 import logging
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -21,9 +22,11 @@ from fedcore.runs.claim import MODEL
 from fedcore.runs.model_file import write_model
 from fedcore.sim.devices import Device
 from fedcore.text import summarise
+from fedcore.training.objectives import SCORES
 
 logger = logging.getLogger(__name__)
 
+SHOWN = ("loss", *SCORES)
 FAILURES_IN_A_ROW = 3  # one may be bad luck, such as a full GPU
 
 
@@ -87,18 +90,21 @@ class BuiltInSite:
 
     def _work(self, task: Task, weights: Tensors) -> None:
         link, job, began = self._link, self._welcome.job, time.monotonic()
-        state, seconds = (
-            self._memory.recall(task),
-            self._device.training_seconds(len(self._member.train), job),
-        )
+        state, seconds = self._memory.recall(task), 0.0
         if task.kind == "finish":
             return self._worker.load(weights, state)
-        if task.kind == "train" and (fraction := self._device.drops_at(job, link.route.site, task.turn)):
-            link.wait_for_mail(fraction * seconds)
-            return link.answer(Failure(task=task.id, reason="", dropped_out=True), {})
+        if task.kind == "train":
+            task, seconds, fraction = self._device.attempt(
+                task, link.route.site, len(self._member.train), job
+            )
+            if fraction is not None:
+                link.wait_for_mail(fraction * seconds)
+                return link.answer(Failure(task=task.id, reason="", dropped_out=True), {})
+        stop_at = math.inf if task.seconds is None else began + task.seconds
         try:
             ((reply, tensors, state),) = self._worker.answer(
-                [Order(self._member, task, weights, state)], link.has_mail
+                [Order(self._member, task, weights, state)],
+                lambda: link.has_mail() or time.monotonic() >= stop_at,
             )
             if task.kind == "train":
                 self._memory.file(task, state)
@@ -115,7 +121,9 @@ class BuiltInSite:
         self._failures = 0
         if task.kind == "train":
             link.wait_for_mail(began + seconds - time.monotonic())
-            scores = "".join(f"  {name} {value:.3f}" for name, value in reply.metrics.items())
+            scores = "".join(
+                f"  {name} {value:.3f}" for name, value in reply.metrics.items() if name in SHOWN
+            )
             logger.info("round %d/%d%s", task.round, job.rounds, scores)
         if not link.has_mail():  # otherwise training was cut short
-            link.answer(reply, tensors)
+            link.answer(reply.model_copy(update={"seconds": time.monotonic() - began}), tensors)

@@ -31,7 +31,7 @@ from fedcore.preparation import (
 )
 from fedcore.preparing.encoding import column_of, labels_of
 from fedcore.preparing.moments import COMMON, FEWEST_VALUES, Moments, moments_of
-from fedcore.tables import Column, name_key
+from fedcore.tables import Column, name_key, value_key
 from fedcore.tables.spelling import quoted, tidy
 
 MOST_LEVELS = 64
@@ -134,11 +134,22 @@ class Inspector:
             target = moments_of(np.log1p(labels[:, 0]) if draft.target.task == "survival" else labels)
         if isinstance(self._samples.inputs, Images):
             return Sums(features=self._pixel_sums(self._samples.inputs, draft), target=tuple(target))
-        features = [
-            () if f.kind == "category" else moments_of(column_of(self._table, f).numbers(f.kind)[self._train])
-            for f in draft.features
-        ]
-        return Sums(features=tuple(features), target=tuple(target))
+        if self._samples.inputs and draft.inputs.kind in ("nodes", "graphs"):
+            nodes = self._samples.inputs.take(self._train[: 0 if self._is_tiny else None]).values
+            columns = [*nodes.T, *[np.zeros(len(nodes))] * draft.shape[0]][: draft.shape[0]]
+            return Sums(features=tuple(map(moments_of, columns)), target=tuple(target))
+        return Sums(features=tuple(map(self._feature_sums, draft.features)), target=tuple(target))
+
+    def _feature_sums(self, feature: Feature) -> tuple[float, ...]:
+        """For a category: the rows with none of its levels, then with each, if they are common here."""
+        column = column_of(self._table, feature)
+        if feature.kind != "category":
+            return moments_of(column.numbers(feature.kind)[self._train])
+        codes = column.take(self._train).codes_in(feature.levels).clip(min=-1)
+        counts = np.bincount(codes + 1, minlength=len(feature.levels) + 1)
+        common = set(map(value_key, self._common_values(feature)))
+        told = [counts[0] >= FEWEST_VALUES, *(value_key(level) in common for level in feature.levels)]
+        return tuple((counts * told).tolist())
 
     def _pixel_sums(self, images: Images, draft: Preparation) -> tuple[Moments, ...]:
         sums = np.zeros((draft.shape[0], 3))

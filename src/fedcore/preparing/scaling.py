@@ -8,7 +8,7 @@ import numpy as np
 from fedcore.data.dataset import dataset_of
 from fedcore.errors import Refused
 from fedcore.job import Job
-from fedcore.preparation import Feature, Preparation, Sums, Target
+from fedcore.preparation import FLAG_SCALE, Feature, Preparation, Sums, Target
 from fedcore.preparing.agreement import OFF_THE_POINT, Mismatch, revised
 from fedcore.preparing.moments import FEWEST_VALUES, Moments
 from fedcore.tables import value_key
@@ -22,25 +22,21 @@ MOST_WEIGHT = 20
 LEAST_KEPT = 0.05
 OTHER_UNIT = 8
 
-BySite = Mapping[str, Moments]
+BySite = Mapping[str, tuple[float, ...]]
 
 
 def with_sums(found: Mapping[str, Sums], draft: Preparation, job: Job, remarks: list[str]) -> Preparation:
-    size, is_images = len(Moments._fields), draft.inputs.kind == "images"
-    lengths = (
-        [size] * draft.shape[0] if is_images else [size * (f.kind != "category") for f in draft.features]
-    )
+    size, has_channels = len(Moments._fields), draft.inputs.kind in ("images", "nodes", "graphs")
+    lengths = [len(f.levels) + 1 if f.kind == "category" else size for f in draft.features]
+    lengths = [size] * draft.shape[0] if has_channels else lengths
     for site, sums in found.items():
         if list(map(len, sums.features)) != lengths or len(sums.target) != (
             len(draft.target.classes) or size
         ):
             raise Mismatch(site, OFF_THE_POINT)
-    columns = [
-        {site: Moments(*sums.features[place]) for site, sums in found.items()}
-        for place in range(len(lengths))
-    ]
+    columns = [{site: sums.features[place] for site, sums in found.items()} for place in range(len(lengths))]
     target = _scaled_target(draft.target, np.sum([sums.target for sums in found.values()], axis=0), job)
-    if is_images:
+    if has_channels:
         means, deviations = zip(*(_pooled(channel).spread() for channel in columns), strict=True)
         inputs = draft.inputs.model_copy(
             update={"mean": means, "deviation": tuple(d or 1 for d in deviations)}
@@ -48,16 +44,18 @@ def with_sums(found: Mapping[str, Sums], draft: Preparation, job: Job, remarks: 
         return revised(draft, {}, target=target, inputs=inputs)
     features, left_out = [], {}
     for feature, by_site in zip(draft.features, columns, strict=True):
-        pooled = _pooled(by_site)
         if feature.kind == "category":
-            features.append(feature)
-        elif pooled.spread()[1]:
+            counts = np.sum(list(by_site.values()), axis=0).clip(min=0)
+            features.append(
+                feature.model_copy(update={"shares": tuple((counts[1:] / max(1, counts.sum())).tolist())})
+            )
+        elif (pooled := _pooled(by_site)).spread()[1]:
             features.append(_scaled(feature, pooled))
             remarks += _compare_units(feature.name, by_site)
         elif (
             min(pooled.rows, pooled.gaps) >= TELLING_GAPS * (pooled.rows + pooled.gaps) > 0
         ):  # ticked or blank
-            features.append(feature.model_copy(update={"center": pooled.spread()[0], "gaps": True}))
+            features.append(feature.model_copy(update={"center": pooled.spread()[0], **_gaps(pooled)}))
         else:
             left_out[feature.name] = (
                 "nearly always the same" if pooled.rows else f"no site has {FEWEST_VALUES} values"
@@ -79,14 +77,18 @@ def _scaled(feature: Feature, pooled: Moments) -> Feature:
     heavy = pooled.squares * pooled.rows > (HEAVY_TAIL * pooled.magnitudes) ** 2
     log = heavy and not is_flag and feature.kind == "number" and pooled.spread(log=True)[1] > 0
     center, scale = pooled.spread(log=log)
-    gaps = pooled.gaps >= TELLING_GAPS * (pooled.rows + pooled.gaps)
     return feature.model_copy(
-        update={"log": log, "center": center, "scale": 0.5 if is_flag else scale, "gaps": gaps}
+        update={"log": log, "center": center, "scale": FLAG_SCALE if is_flag else scale, **_gaps(pooled)}
     )
 
 
+def _gaps(pooled: Moments) -> dict[str, object]:
+    share = min(1, pooled.gaps / max(1, pooled.rows + pooled.gaps))
+    return {"gaps": True, "shares": (share,)} if share >= TELLING_GAPS else {}
+
+
 def _compare_units(name: str, by_site: BySite) -> list[str]:
-    spreads = {site: moments.spread() for site, moments in by_site.items()}
+    spreads = {site: Moments(*sums).spread() for site, sums in by_site.items()}
     means = {site: mean for site, (mean, deviation) in spreads.items() if mean > 2 * deviation > 0}
     if not means or max(means.values()) <= OTHER_UNIT * min(means.values()):
         return []

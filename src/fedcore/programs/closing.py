@@ -1,18 +1,25 @@
-"""After the last round: score the model at the sites, and leave each with a copy."""
+"""After the last round: score and explain the model at the sites, and leave each with a copy."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Container
 
 from torch import Tensor
 
 from fedcore.attacks import attack_of
 from fedcore.defaults import sites_bring_their_own
+from fedcore.errors import BadUpdate
+from fedcore.explain.pooling import Pool
+from fedcore.explain.sums import explanation_specs
 from fedcore.messages import TaskKind
 from fedcore.programs.dispatcher import Answer, Assignment
 from fedcore.programs.roster import most_held_out
 from fedcore.programs.run import Run
+from fedcore.randomness import generator
 from fedcore.selection import Site
+from fedcore.text import natural_order
 from fedcore.training.objectives import objective_for
 from fedcore.wire.frames import Specs
+
+MOST_EXPLAINED = 100
 
 
 async def evaluate(run: Run) -> None:
@@ -41,12 +48,43 @@ async def evaluate(run: Run) -> None:
         run.progress.details |= attack.scores(pooled)
     elif counted:
         run.log("warning", text="There is no test score: a site needs ten rows to set one aside for testing.")
-    run.note_score(run.progress.scores.get(objective.score))
+    run.note_score(run.progress.scores.get(objective.score), run.progress.rounds)
 
 
 def _rows_of(site: Site, run: Run) -> object:
     """On a shared set, a site beyond --clients holds a copy of another's rows."""
     return site.id if sites_bring_their_own(run.job.data) else site.share
+
+
+async def explain(run: Run) -> None:
+    """Among very many sites a sample stands for all, since each takes a second or so."""
+    assert run.preparation
+    sites = {
+        _rows_of(site, run): site.id
+        for site in run.roster.sites.values()
+        if run.attendance.is_present(site.id)
+    }
+    ids = sorted(sites.values(), key=natural_order)
+    asked = [
+        ids[place] for place in generator(run.job.seed, "explain").permutation(len(ids))[:MOST_EXPLAINED]
+    ]
+    run.log("explaining", sites=len(asked))
+    pool = Pool(run.preparation)
+    answers = _ask_everyone(run, "explain", explanation_specs(run.preparation), set(asked))
+    for answer in sorted(
+        [answer async for answer in answers], key=lambda answer: natural_order(answer.site.id)
+    ):
+        try:
+            if answer.fault:
+                raise BadUpdate(answer.fault)
+            pool.add(answer.site.id, answer.site.examples, answer.tensors)
+        except BadUpdate as error:
+            run.reject(answer.site, str(error))
+    if not (found := pool.result()):
+        return run.log("warning", text="There is no explanation: no site with ten training rows gave one.")
+    run.folder.save_explanation(found)
+    ranked = sorted(zip(found["features"], found["importance"], strict=True), key=lambda pair: -pair[1])
+    run.progress.details |= {"importance": dict(ranked), "shap_lime_agreement": found["lime"]}
 
 
 async def deliver(run: Run) -> None:
@@ -56,11 +94,16 @@ async def deliver(run: Run) -> None:
             run.reject(answer.site, answer.fault)
 
 
-async def _ask_everyone(run: Run, kind: TaskKind, expect: Specs) -> AsyncIterator[Answer]:
+async def _ask_everyone(
+    run: Run, kind: TaskKind, expect: Specs, among: Container[str] | None = None
+) -> AsyncIterator[Answer]:
     dispatcher, attendance = run.dispatcher, run.attendance
     answered: set[str] = set()
+    among = run.roster.sites if among is None else among
 
     def ask(site_id: str) -> None:
+        if site_id not in among:
+            return
         # A site that was silent before gets one short chance: if it is only slow, it drops its training.
         silent = site_id in dispatcher.assignments and site_id not in dispatcher.awaited
         hurried = silent or kind == "finish"

@@ -16,6 +16,9 @@ from fedcore.programs.watch import Watch
 from fedcore.randomness import generator
 from fedcore.selection import Site
 from fedcore.text import listing, plural
+from fedcore.training.recipe import learning_rate
+
+TRAINING_SHARE = 0.8
 
 
 @dataclass
@@ -39,7 +42,7 @@ class Coordinator:
         self._intake = Intake(run)
         self._scoreboard = Scoreboard(run.score_name, trust_reports=run.preparation is None)
         self._watch = Watch(run)
-        self._void_windows = 0
+        self._last_rate = 1.0
         self._round_began = run.seconds()
 
     async def train(self) -> None:
@@ -60,7 +63,7 @@ class Coordinator:
         if not self._pace.barrier or self._job.quorum:
             return self._pace.minimum
         # Half, so that a few sites cannot finish the run among themselves during the others' outage.
-        half = math.ceil(min(self._job.per_round, len(self._run.roster.members)) / 2)
+        half = math.ceil(self._run.cohort / 2)
         return int(min(self._pace.buffer, max(self._pace.minimum, half)))
 
     async def _fill(self, window: Window) -> None:
@@ -90,11 +93,18 @@ class Coordinator:
         if count <= 0:
             return
         patience = max(self._job.patience, (self._job.deadline or 0) if pace.barrier else 0)
+        rate = self._last_rate = self._plan.modulation.rate
         for site in self._choose(count, window.draws):
-            task = self._run.new_task("train", site)
+            task = self._run.new_task("train", site, rate=rate, seconds=self._time_to_train(site))
             site.turns += 1
             dispatcher.assign(Assignment(site, task, model.segments, model.layout.moving, patience))
         window.draws += 1
+
+    def _time_to_train(self, site: Site) -> float | None:
+        """With partial work: the deadline, less a margin and what the site's transfers took last time."""
+        if not (self._job.partial_work and self._pace.barrier and self._job.deadline):
+            return None
+        return max(0.0, TRAINING_SHARE * self._job.deadline - site.transfer_seconds)
 
     def _choose(self, count: int, draw: int) -> list[Site]:
         free = self._dispatcher.free
@@ -115,7 +125,7 @@ class Coordinator:
         if not answer.fault and (assignment.expired or staleness > self._pace.max_staleness):
             site.late += 1
             spare = self._pace.barrier and self._pace.buffer < math.inf  # over-selection expects stragglers
-            run.log("late", site=site.id, staleness=staleness, seconds=site.seconds, spare=spare)
+            run.log("late", site=site.id, staleness=staleness, spare=spare, **run.span_of(assignment))
             return
         if accepted := await self._intake.take(answer, assignment):
             window.accepted.append(accepted)
@@ -135,6 +145,7 @@ class Coordinator:
                     run.roster.sites[site_id].missed += 1
             self._dispatcher.expire_all()
         try:
+            self._intake.close()
             if len(accepted) < self._pace.minimum:
                 usable = plural(len(accepted), "usable update")
                 raise BadUpdate(f"the round had {usable}, and needs {self._pace.minimum}")
@@ -143,13 +154,13 @@ class Coordinator:
         except BadUpdate as error:
             run.log("unchanged", reason=str(error))
             self._plan.aggregator.reset()
-            self._void_windows += 1
-            if self._void_windows >= HOPELESS_AFTER:
+            self._intake.void_windows += 1
+            if self._intake.void_windows >= HOPELESS_AFTER:
                 culprits = self._intake.culprits()
                 advice = f" Mend the updates of site {listing(culprits)}, or add sites." if culprits else ""
                 raise Hopeless(f"{HOPELESS_AFTER} times in a row, {error}.{advice}") from None
         else:
-            self._void_windows = 0
+            self._intake.void_windows = 0
             self._record(accepted, shares)
         for site_id in window.answered:
             self._dispatcher.release(site_id)
@@ -165,7 +176,7 @@ class Coordinator:
         """Updates count once they are in the model, so a checkpoint never counts one that it lacks."""
         self._progress.version = self._run.model.version
         self._progress.updates += len(accepted)
-        for site, task, staleness, discount in accepted:
+        for site, task, staleness, discount, span in accepted:
             site.updates += 1
             site.lineage[:1] = [task]
             self._run.log(
@@ -177,7 +188,8 @@ class Coordinator:
                 discount=discount,
                 share=shares.get(site.id),
                 examples=site.examples,
-                seconds=site.seconds,
+                work=site.work,
+                **span,
             )
 
     async def _count_rounds(self) -> None:
@@ -188,8 +200,16 @@ class Coordinator:
             return
         now, scores = run.seconds(), self._scoreboard.end_round()
         if self._scoreboard.represents(run.roster.sites[site_id] for site_id in run.attendance.online):
-            run.note_score(scores.get(run.score_name))
+            run.note_score(scores.get(run.score_name), rounds)
         seconds = (now - self._round_began) / (rounds - progress.rounds)
-        run.log("round", round=rounds, seconds=seconds, updates=progress.updates, **run.traffic(), **scores)
+        run.log(
+            "round",
+            round=rounds,
+            seconds=seconds,
+            updates=progress.updates,
+            lr=learning_rate(job, rounds, self._last_rate),
+            **run.traffic(),
+            **scores,
+        )
         progress.rounds, self._round_began = rounds, now
         await run.save()

@@ -171,7 +171,7 @@ class Dispatcher:
             self.awaited.discard(site_id)
             self._answered[site_id] = reply.task
             if assignment.task.kind == "train" and not fault:
-                self._roster.timed(site, self._port.now() - assignment.since)
+                self._roster.timed(site, self._port.now() - assignment.since, reply)
             return Answer(site, assignment, reply, tensors, fault)
         if self._withdrawn.get(site_id) == reply.task:
             return None  # it crossed our newer task on the way; nobody is at fault

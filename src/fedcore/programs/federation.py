@@ -41,6 +41,8 @@ async def federate(run: Run) -> dict[str, Any]:
         await closing.evaluate(run)
         await run.save()
         await run.saved()
+    if run.job.explain and not stopped:
+        await closing.explain(run)
     await closing.deliver(run)
     run.log("finished", rounds=run.progress.rounds)
     return make_summary(run, model_sha256) | {"stopped": stopped}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from fedcore.aggregation import Aggregate, ServerStep
-from fedcore.errors import BadUpdate
+from fedcore.errors import BadUpdate, Diverged
 from fedcore.layout import Layout, Tensors, Weights, is_finite
 
 
@@ -30,7 +30,7 @@ class GlobalModel:
         weights = self.layout.widen(trained)
         weights.trainable.sub_(self.layout.widen_role(start, "trainable"))
         if not (is_finite(weights.trainable) and is_finite(weights.statistics)):
-            raise BadUpdate("it holds NaN or infinity; if training diverged, lower the learning rate")
+            raise Diverged("it holds NaN or infinity; if training diverged, lower the learning rate")
         for name in self.layout.variances:
             if (self.layout.view(trained, name) < 0).any():
                 raise BadUpdate(f"the variance '{name}' is negative")

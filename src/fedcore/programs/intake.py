@@ -5,7 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from fedcore.aggregation import Update
-from fedcore.errors import BadUpdate, FedcoreError
+from fedcore.errors import BadUpdate, Diverged, FedcoreError
 from fedcore.pieces import names_a_file
 from fedcore.programs.dispatcher import Answer, Assignment
 from fedcore.programs.roster import most_held_out
@@ -25,12 +25,15 @@ class Accepted(NamedTuple):
     task: int
     staleness: int
     discount: float
+    span: dict[str, float]
 
 
 class Intake:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._strikes: Counter[str] = Counter()  # rejections in a row
+        self.void_windows = 0  # in a row, that left the model unchanged
+        self._slowed_to = 1.0
         self._never_negative = run.score_name != "r2"
         self._light = sum(map(len, run.model.weights)) < LIGHT_WEIGHTS and not names_a_file(
             run.job.aggregator
@@ -38,15 +41,42 @@ class Intake:
 
     async def take(self, answer: Answer, assignment: Assignment) -> Accepted | None:
         """None means that it was rejected."""
+        run, site, span = self._run, answer.site, self._run.span_of(assignment)
         # No work of a round is accepted before the round before it is durable: a crash repeats one round.
-        await self._run.saved()
+        await run.saved()
         try:
-            accepted = await self._fold(answer, assignment)
+            staleness, discount = await self._fold(answer, assignment)
         except BadUpdate as error:
-            self._reject(answer.site, str(error))
+            if isinstance(error, Diverged):
+                self._note_divergence(site, assignment.task.rate)
+            self._reject(site, str(error), span)
             return None
-        del self._strikes[answer.site.id]
-        return accepted
+        del self._strikes[site.id]
+        return Accepted(site, answer.reply.task, staleness, discount, span)
+
+    def close(self) -> None:
+        """The window's updates are all in. Raises Diverged if the modulation wants them dropped."""
+        try:
+            with self._run.plan.blame("modulation"):
+                self._run.plan.modulation.close(self._run.cohort)
+        except Diverged:
+            self._slowed()
+            raise
+
+    def _note_divergence(self, site: Site, rate: float) -> None:
+        modulation = self._run.plan.modulation
+        before = modulation.rate
+        with self._run.plan.blame("modulation"):
+            modulation.diverged(site.id, rate, self._run.cohort)
+        if modulation.rate < before:
+            self._slowed()
+
+    def _slowed(self) -> None:
+        """At a lower rate, every site deserves a fresh start."""
+        if (rate := self._run.plan.modulation.rate) != self._slowed_to:
+            self._run.log("slowed", rate=rate)
+            self._slowed_to, self.void_windows = rate, 0
+            self._strikes.clear()
 
     def culprits(self) -> list[str]:
         return list(self._strikes)
@@ -55,7 +85,7 @@ class Intake:
         """How long to leave a rejected site alone. One that fails at once would otherwise spin."""
         return 0.05 * 2.0 ** min(self._strikes[site.id], 10)
 
-    async def _fold(self, answer: Answer, assignment: Assignment) -> Accepted:
+    async def _fold(self, answer: Answer, assignment: Assignment) -> tuple[int, float]:
         site, reply, model, plan = answer.site, answer.reply, self._run.model, self._run.plan
         if answer.fault:
             raise BadUpdate(answer.fault)
@@ -80,17 +110,20 @@ class Intake:
                 counters=counters,
                 examples=reply.examples,
                 discount=discount,
+                rate=assignment.task.rate,
                 metrics=metrics,
             )
+            with plan.blame("modulation"):
+                plan.modulation.add(update)
             with plan.blame("aggregator"):
                 plan.aggregator.add(update)
 
         await self._run.port.compute(fold, light=self._light)
         site.examples, site.metrics = reply.examples, metrics
-        return Accepted(site, reply.task, staleness, discount)
+        return staleness, discount
 
-    def _reject(self, site: Site, reason: str) -> None:
-        self._run.reject(site, reason)
+    def _reject(self, site: Site, reason: str, span: dict[str, float]) -> None:
+        self._run.reject(site, reason, **span)
         self._strikes[site.id] += 1
         if self._strikes[site.id] >= HOPELESS_AFTER and all(
             self._strikes[member] >= HOPELESS_AFTER for member in self._run.roster.members

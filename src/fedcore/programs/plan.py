@@ -4,7 +4,16 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from fedcore.aggregation import AGGREGATORS, SERVER_STEPS, STALENESS, Aggregator, ServerStep
+from fedcore import extras
+from fedcore.aggregation import (
+    AGGREGATORS,
+    MODULATIONS,
+    SERVER_STEPS,
+    STALENESS,
+    Aggregator,
+    Modulation,
+    ServerStep,
+)
 from fedcore.data import PARTITIONS
 from fedcore.data.dataset import dataset_of
 from fedcore.defaults import sites_bring_their_own
@@ -28,10 +37,11 @@ class Plan:
     selector: Selector
     server_step: ServerStep
     staleness: Callable[[int], float]
+    modulation: Modulation
 
     @property
     def stateful(self) -> dict[str, Stateful]:
-        return {"aggregator": self.aggregator, "selector": self.selector, "server_step": self.server_step}
+        return {slot: getattr(self, slot) for slot in ("aggregator", "selector", "server_step", "modulation")}
 
     def blame(self, option: str) -> Blame:
         return Blame(option, getattr(self.job, option))
@@ -43,6 +53,8 @@ class Plan:
 
 def make_plan(job: Job, fingerprint: str | None = None, names: Sequence[str] = ()) -> Plan:
     _check_sites_side(job)
+    if job.tensorboard:
+        extras.require("tensorboard")
     aggregator = AGGREGATORS.build(job.aggregator)
     return Plan(
         job=job,
@@ -54,6 +66,7 @@ def make_plan(job: Job, fingerprint: str | None = None, names: Sequence[str] = (
         selector=SELECTORS.build(job.selector),
         server_step=SERVER_STEPS.build(job.server_step),
         staleness=STALENESS.build(job.staleness),
+        modulation=MODULATIONS.build(job.modulation),
     )
 
 
@@ -64,6 +77,11 @@ def _check_sites_side(job: Job) -> None:
                 f"Sites that bring their own loop would ignore the local rule {job.local}. "
                 "Add it to that loop instead.",
                 {"local": "plain"},
+            )
+        if job.explain:
+            raise Refused(
+                "--explain needs the sites' rows, which stay inside their own loops with --model external.",
+                {"explain": False},
             )
         return
     MODELS.build(job.model)

@@ -23,6 +23,7 @@ class Progress:
     bytes_down: int = 0
     opening_bytes: int = 0  # before the first task
     time_to_goal: float | None = None
+    rounds_to_goal: int | None = None
     bytes_to_goal: int | None = None
     scores: Scores | None = None  # set once the final evaluation is done
     details: dict[str, Any] = field(default_factory=dict)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from fedcore.errors import BadUpdate
 from fedcore.job import Job
+from fedcore.messages import Reply
 from fedcore.selection import Site
 
 ALWAYS_CREDIBLE_ROWS = 10**6
@@ -53,8 +54,8 @@ class Roster:
         site.left = left
         (self.members.add if site.joined and not left else self.members.discard)(site.id)
 
-    def timed(self, site: Site, seconds: float) -> None:
-        site.seconds = seconds
+    def timed(self, site: Site, seconds: float, reply: Reply) -> None:
+        site.seconds, site.transfer_seconds, site.work = seconds, max(0, seconds - reply.seconds), reply.work
         self._timed.pop(site.id, None)
         self._timed[site.id] = site
         if len(self._timed) > TIMED:

@@ -15,14 +15,15 @@ from fedcore.layout import Layout, Tensors, Weights
 from fedcore.messages import Rejection, Task, TaskKind, clipped
 from fedcore.preparation import Preparation
 from fedcore.programs.attendance import Attendance
-from fedcore.programs.dispatcher import Dispatcher
+from fedcore.programs.dispatcher import Assignment, Dispatcher
 from fedcore.programs.global_model import GlobalModel
 from fedcore.programs.origin import Origin
 from fedcore.programs.plan import Plan
 from fedcore.programs.port import Port
 from fedcore.programs.progress import Progress, SavedState
 from fedcore.programs.roster import Roster
-from fedcore.runs import Checkpoint, RunFolder
+from fedcore.runs.checkpoint import Checkpoint
+from fedcore.runs.folder import RunFolder
 from fedcore.selection import Site
 from fedcore.training.objectives import objective_for
 
@@ -63,6 +64,11 @@ class Run:
     @property
     def score_name(self) -> str:
         return objective_for(self.preparation.target).score if self.preparation else "accuracy"
+
+    @property
+    def cohort(self) -> int:
+        """How many sites can train at once."""
+        return min(self.job.per_round, len(self.roster.members))
 
     def prepare(self, preparation: Preparation) -> None:
         try:
@@ -122,7 +128,7 @@ class Run:
     def log(self, event: str, **fields: Any) -> None:
         self.folder.log({"event": event, "time": round(self.seconds(), 6), **fields})
 
-    def new_task(self, kind: TaskKind, site: Site) -> Task:
+    def new_task(self, kind: TaskKind, site: Site, **terms: Any) -> Task:
         progress = self.progress
         return Task(
             id=next(self._task_ids),
@@ -131,17 +137,23 @@ class Run:
             round=progress.rounds + (kind == "train"),
             turn=site.turns,
             lineage=tuple(site.lineage),
+            **terms,
         )
 
-    def note_score(self, score: float | None) -> None:
+    def note_score(self, score: float | None, rounds: int) -> None:
         if self.progress.time_to_goal is None and self.job.goal and (score or 0) >= self.job.goal:
-            self.progress.time_to_goal = self.seconds()
+            self.progress.time_to_goal, self.progress.rounds_to_goal = self.seconds(), rounds
             self.progress.bytes_to_goal = sum(self.traffic().values()) - self.progress.opening_bytes
 
-    def reject(self, site: Site, reason: str) -> None:
+    def span_of(self, assignment: Assignment) -> dict[str, float]:
+        """When a task that has just been answered went out, and how long it took."""
+        seconds = self.port.now() - assignment.since
+        return {"began": round(self.seconds() - seconds, 6), "seconds": seconds}
+
+    def reject(self, site: Site, reason: str, **details: float) -> None:
         site.rejected += 1
         self.progress.rejected += 1
-        self.log("rejected", site=site.id, reason=reason)
+        self.log("rejected", site=site.id, reason=reason, **details)
         self.port.send(site.id, Rejection(reason=clipped(reason)))
 
     async def save(self) -> None:

@@ -15,7 +15,7 @@ from fedcore.job import Job
 from fedcore.layout import Tensors
 from fedcore.preparation import Preparation
 from fedcore.runs.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
-from fedcore.runs.claim import CHECKPOINT, EVENTS, JOB, LOCK, MODEL, SUMMARY, claim
+from fedcore.runs.claim import CHECKPOINT, EVENTS, EXPLANATION, JOB, LOCK, MODEL, SUMMARY, claim
 from fedcore.runs.model_file import write_model
 
 EVENTS_FORMAT = 1
@@ -128,6 +128,10 @@ class RunFolder:
     def save_model(self, state: Tensors, preparation: Preparation | None) -> None:
         with self._writing():
             write_model(self.path / MODEL, state, self._job, preparation)
+
+    def save_explanation(self, explanation: dict[str, Any]) -> None:
+        with self._writing():
+            write_atomically(self.path / EXPLANATION, json.dumps(explanation) + "\n")
 
     def save_file(self, name: str, content: bytes) -> None:
         """One that the run wrote on another machine."""

@@ -75,7 +75,8 @@ class Backlog:
 
     def _groups(self, works: Sequence[Work]) -> Iterator[list[Work]]:
         worker = self._hosts.worker
-        yield from _in_groups([w for w in works if w.request.task.kind != "train"], EVALUATIONS_TOGETHER)
+        for kind, most in (("evaluate", EVALUATIONS_TOGETHER), ("explain", 1)):
+            yield from _in_groups([work for work in works if work.request.task.kind == kind], most)
         training = [work for work in works if work.request.task.kind == "train"]
         if not worker.stacks:
             yield from _in_groups(training, 1)

@@ -8,12 +8,14 @@ import numpy as np
 from pydantic import Field
 
 from fedcore.job import POOLED, Job
+from fedcore.messages import Task
 from fedcore.pieces import NonNegative, Positive, Slot
 from fedcore.randomness import derive_seed, generator
 from fedcore.sim.trace import read_trace
 
 DEFAULT_SPEEDS = "lognormal:sigma=1"
 BYTES_PER_MEGABIT = 125_000
+FEWEST_ROWS = 2  # of partial work
 
 Sigma = Annotated[float, Field(ge=0, le=10)]
 Random = np.random.Generator
@@ -62,13 +64,23 @@ class Device(NamedTuple):
     dropout: float = 0.0
     absences: tuple[tuple[float, float], ...] | None = None  # if a trace gives them
 
-    def training_seconds(self, rows: int, job: Job) -> float:
-        return self.seconds_per_row * rows * job.epochs
+    def attempt(self, task: Task, site: str, rows: int, job: Job) -> "Attempt":
+        seconds = self.seconds_per_row * rows * job.epochs * task.work
+        draw = derive_seed(job.seed, "dropout", site, task.turn) / 2**63 if self.dropout else 1
+        lasts = draw / self.dropout if draw < self.dropout else 1.0
+        if not job.partial_work:
+            return Attempt(task, seconds, lasts if lasts < 1 else None)
+        in_time = task.seconds / seconds if task.seconds is not None and seconds else 1.0
+        done = max(min(lasts, in_time), min(1, FEWEST_ROWS / max(1, rows * job.epochs * task.work)))
+        return Attempt(task.model_copy(update={"work": task.work * done}), seconds * done, None)
 
-    def drops_at(self, job: Job, site: str, turn: int) -> float | None:
-        """How far through a training task it drops out, if it does."""
-        draw = derive_seed(job.seed, "dropout", site, turn) / 2**63 if self.dropout else 1
-        return draw / self.dropout if draw < self.dropout else None
+
+class Attempt(NamedTuple):
+    """What a device makes of a training task."""
+
+    task: Task  # cut down to what it will get done
+    seconds: float
+    drops_at: float | None  # how far through it gives up, if it does
 
 
 class Devices:

@@ -106,11 +106,12 @@ class VirtualSites:
             return self._say(site, Goodbye())
         if task.kind == "evaluate":
             self._end_absences()
-        share, seconds, rows = self._shares[site], 0.0, 0
+        share, seconds, training, rows = self._shares[site], 0.0, 0.0, 0
         if task.kind == "train":
             device, rows = self._device(share), self._rows[share]
-            seconds = size / BYTES_PER_MEGABIT / device.down + device.training_seconds(rows, self._job)
-            if (fraction := device.drops_at(self._job, site, task.turn)) is not None:
+            task, training, fraction = device.attempt(task, site, rows, self._job)
+            seconds = size / BYTES_PER_MEGABIT / device.down + training
+            if fraction is not None:
                 self._holding[site] = task
                 return self._clock.at(self._clock.now + fraction * seconds, self._drop_out, site, task)
         work = self._holding[site] = Work(
@@ -119,7 +120,7 @@ class VirtualSites:
         self._backlog.add(work)
         if self._collusion and task.kind == "train":
             self._collusion.observe(work)
-        self._clock.at(work.due, self._computed, site, work)
+        self._clock.at(work.due, self._computed, site, work, training)
 
     def _start_absences(self) -> None:
         for share, site in enumerate(self._names if self._devices.are_ever_absent else ()):
@@ -149,7 +150,7 @@ class VirtualSites:
             del self._holding[site]
             self._say(site, Failure(task=task.id, reason="", dropped_out=True))
 
-    def _computed(self, site: str, work: Work) -> None:
+    def _computed(self, site: str, work: Work, training: float) -> None:
         if self._holding.get(site) is not work:
             return
         assert self._backlog
@@ -157,6 +158,7 @@ class VirtualSites:
         size, seconds = size_of(outcome.reply, outcome.tensors), 0.0
         if task.kind == "train":
             seconds = size / BYTES_PER_MEGABIT / self._device(work.request.share).up
+            outcome = outcome._replace(reply=outcome.reply.model_copy(update={"seconds": training}))
             if self._collusion:
                 outcome = self._collusion.sent(work, outcome)
             if outcome.state:

@@ -1,5 +1,6 @@
 """The one local training loop."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -9,7 +10,7 @@ from fedcore.data import Rows
 from fedcore.training.local import LocalRule
 from fedcore.training.objectives import Objective
 from fedcore.training.optimizers import OPTIMIZERS
-from fedcore.training.recipe import Recipe
+from fedcore.training.recipe import Effort, Recipe
 
 
 def train(
@@ -19,9 +20,9 @@ def train(
     recipe: Recipe,
     rule: LocalRule,
     seed: int,
-    withdrawn: Callable[[], bool],
-) -> float:
-    """Train in place until done or `withdrawn()`. Returns the mean loss."""
+    stop: Callable[[], bool],
+) -> Effort:
+    """Train in place until done, or until `stop()` after a step."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     # Half-precision weights are stepped in float32, where small steps and Adam's epsilon do not vanish.
     weights = [p.detach().to(torch.promote_types(p.dtype, torch.float32)) for p in parameters]
@@ -37,10 +38,9 @@ def train(
         for norm in norms:
             norm.eval()
 
-    total, seen = torch.zeros((), device=rows.labels.device), 0
+    total, peak = torch.zeros(2, device=rows.labels.device)
+    seen, first = 0, 0.0
     for batch in _batches(len(rows), recipe, seed, avoid_lone_row=bool(norms)):
-        if withdrawn():
-            break
         loss = objective.loss(rows.outputs(model, batch).float(), rows.labels[batch])
         found = torch.autograd.grad(loss, parameters, materialize_grads=True)
         with torch.no_grad():
@@ -57,18 +57,25 @@ def train(
             for parameter, weight in halves:
                 parameter.copy_(weight)
             total.add_(loss, alpha=len(batch))
+            peak = peak.maximum(loss * (len(batch) / min(len(rows), recipe.batch_size)))
+        first = first if seen else loss.item()
         seen += len(batch)
-    return float(total) / max(seen, 1)
+        if stop():
+            break
+    return Effort(seen, float(total) / max(seen, 1), first, float(peak))
 
 
-def shuffles(count: int, epochs: int, seed: int) -> Iterator[Tensor]:
+def shuffles(count: int, epochs: float, seed: int) -> Iterator[Tensor]:
+    """The rows' order in each epoch. Part of an epoch takes that share of the rows."""
     random = torch.Generator().manual_seed(seed)
-    return (torch.randperm(count, generator=random) for _ in range(epochs))
+    for epoch in range(math.ceil(epochs)):
+        order = torch.randperm(count, generator=random)
+        yield order if epoch + 1 <= epochs else order[: max(2, round(count * (epochs - epoch)))]
 
 
 def _batches(count: int, recipe: Recipe, seed: int, *, avoid_lone_row: bool) -> Iterator[Tensor]:
     for order in shuffles(count, recipe.epochs if count else 0, seed):
         batches = list(order.split(recipe.batch_size))
-        if avoid_lone_row and count % recipe.batch_size == 1:
+        if avoid_lone_row and len(order) % recipe.batch_size == 1:
             batches[-2:] = [torch.cat(batches[-2:])]
         yield from batches

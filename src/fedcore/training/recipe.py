@@ -2,9 +2,16 @@ import math
 from typing import NamedTuple
 
 from fedcore.job import Job
+from fedcore.messages import Task
 
 SMALLEST_BATCH = 16
 MOST_STEPS = 48  # in an epoch, if the job sets no batch size; it is then a power of two
+
+
+def learning_rate(job: Job, round_number: int, rate: float) -> float:
+    """`rate` is the server's factor."""
+    done = min(max(round_number - 1, 0) / job.rounds, 1)
+    return rate * job.lr * (1 - job.lr_decay * (1 - math.cos(math.pi * done)) / 2)
 
 
 class Recipe(NamedTuple):
@@ -13,16 +20,24 @@ class Recipe(NamedTuple):
     optimizer: str
     lr: float
     weight_decay: float
-    epochs: int
+    epochs: float
     batch_size: int
 
     @classmethod
-    def of(cls, job: Job, round_number: int, own_rows: int, all_rows: int) -> "Recipe":
-        done = min(max(round_number - 1, 0) / job.rounds, 1)
+    def of(cls, job: Job, task: Task, own_rows: int, all_rows: int) -> "Recipe":
         return cls(
             optimizer=job.optimizer,
-            lr=job.lr * (1 - job.lr_decay * (1 - math.cos(math.pi * done)) / 2),
+            lr=learning_rate(job, task.round, task.rate),
             weight_decay=job.penalty / max(all_rows, 1),
-            epochs=job.epochs,
+            epochs=job.epochs * task.work,
             batch_size=job.batch_size or max(SMALLEST_BATCH, 1 << (own_rows // MOST_STEPS).bit_length()),
         )
+
+
+class Effort(NamedTuple):
+    """What came of a recipe."""
+
+    rows: int  # counted once for each time that they were trained on
+    loss: float  # their mean
+    first_loss: float  # of the first batch, so before any step
+    peak_loss: float  # of the worst batch; a short one counts in proportion to its rows

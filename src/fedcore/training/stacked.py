@@ -18,10 +18,11 @@ from fedcore.messages import Validation
 from fedcore.training.local import LocalRule, Pull
 from fedcore.training.loop import shuffles
 from fedcore.training.objectives import RowByRow
-from fedcore.training.recipe import Recipe
+from fedcore.training.recipe import Effort, Recipe
 
 SEGMENT = "trainable.float32"
 VALUES_AT_ONCE = 2**21  # of the inputs that are gathered for the next steps
+STEPS_AT_ONCE = 64  # between two looks at whether to stop
 
 
 def dense_layers(model: nn.Module, layout: Layout) -> list[str] | None:
@@ -99,47 +100,47 @@ class Stack:
         recipe: Recipe,
         rule: LocalRule,
         seeds: Sequence[int],
-        withdrawn: Callable[[], bool],
-    ) -> list[float]:
-        """Each site's mean loss. The sites come largest first, so those still training are the first few."""
+        stop: Callable[[], bool],
+    ) -> list[Effort]:
+        """The sites come largest first, so those still training are the first few."""
         device, width = self._weights[0].device, self._weights[0].shape[2]
-        sizes = list(map(len, rows))
-        batch = max(1, min(recipe.batch_size, max(sizes[0], 256)))
-        steps = [math.ceil(size / batch) for size in sizes]
-        span = batch * max(1, min(steps[0], VALUES_AT_ONCE // (len(rows) * batch * width)))
+        batch = max(1, min(recipe.batch_size, max(len(rows[0]), 256)))
+        at_once = min(math.ceil(len(rows[0]) / batch), VALUES_AT_ONCE // (len(rows) * batch * width))
+        span = batch * max(1, min(at_once, STEPS_AT_ONCE))
         inputs = torch.zeros(len(rows), span, width, device=device)
         labels = rows[0].labels.new_zeros(len(rows), span)
-        left, pull = torch.tensor(sizes, device=device)[:, None], rule.pull(self._parameters)
-        totals = torch.zeros(len(rows), dtype=torch.float64, device=device)
-        for orders in zip(
-            *(shuffles(size, recipe.epochs, seed) for size, seed in zip(sizes, seeds, strict=True)),
-            strict=True,
-        ):
-            for start in range(0, sizes[0], span):
-                if withdrawn():
-                    break
-                for own, order, own_inputs, own_labels in zip(rows, orders, inputs, labels, strict=True):
-                    if start < len(order):
-                        own.gather(
-                            order if len(order) <= span else order[start : start + span],
-                            own_inputs,
-                            own_labels,
-                        )
-                place = torch.arange(start, start + span, device=device)
-                counts = (left - place // batch * batch).clamp(1, batch)  # the rows in each row's batch
-                shares = (place < left) / counts
-                losses = torch.zeros_like(shares)
-                for first in range(0, min(span, sizes[0] - start), batch):
-                    active = (
-                        sum(count * batch > start + first for count in steps)
-                        if steps[-1] < steps[0]
-                        else len(rows)
-                    )
-                    cut = slice(active), slice(first, first + batch)
-                    losses[cut] = self._step(inputs[cut], labels[cut], shares[cut], objective, recipe, pull)
-                totals += torch.where(place < left, losses, 0).sum(dim=1, dtype=torch.float64)
-        means: list[float] = (totals / (left[:, 0] * recipe.epochs).clamp(min=1)).tolist()
-        return means
+        pull = rule.pull(self._parameters)
+        seen, totals, firsts, peaks = torch.zeros(4, len(rows), dtype=torch.float64, device=device)
+        epochs = zip(
+            *(shuffles(len(r), recipe.epochs, s) for r, s in zip(rows, seeds, strict=True)), strict=True
+        )
+        spans = ((orders, start) for orders in epochs for start in range(0, len(orders[0]), span))
+        for number, (orders, start) in enumerate(spans):
+            sizes = [order.shape[0] - start for order in orders]
+            for own, order, own_inputs, own_labels in zip(rows, orders, inputs, labels, strict=True):
+                if start < order.shape[0]:
+                    is_whole = order.shape[0] <= span
+                    own.gather(order if is_whole else order[start : start + span], own_inputs, own_labels)
+            left, place = torch.tensor(sizes, device=device)[:, None], torch.arange(span, device=device)
+            counts = (left - place // batch * batch).clamp(1, batch)  # the rows in each row's batch
+            real = place < left
+            shares = real / counts
+            losses = torch.zeros_like(shares)
+            for first in range(0, min(span, sizes[0]), batch):
+                active = len(rows) if sizes[-1] > first else sum(size > first for size in sizes)
+                cut = slice(active), slice(first, first + batch)
+                losses[cut] = self._step(inputs[cut], labels[cut], shares[cut], objective, recipe, pull)
+            sums = torch.where(real, losses, 0).view(len(rows), -1, batch).sum(dim=2, dtype=torch.float64)
+            seen += real.sum(dim=1)
+            totals += sums.sum(dim=1)
+            firsts, peaks = firsts if number else sums[:, 0], peaks.maximum(sums.amax(dim=1))
+            if stop():
+                break
+        full = torch.tensor(list(map(len, rows)), device=device).clamp(1, batch)
+        means = torch.stack(
+            [totals / seen.clamp(min=1), firsts / full.minimum(seen).clamp(min=1), peaks / full]
+        )
+        return list(map(Effort, seen.long().tolist(), *means.tolist()))
 
     def _step(
         self,

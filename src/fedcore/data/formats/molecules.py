@@ -19,8 +19,16 @@ logger = logging.getLogger(__name__)
 
 SMILES = ("smiles", "mol", "canonical smiles")
 ELEMENTS = {number: place for place, number in enumerate((5, 6, 7, 8, 9, 14, 15, 16, 17, 35, 53), start=1)}
-# One-hot, in this order: element, degree, hydrogens, charge, hybridisation, aromatic, in a ring.
-WIDTHS = np.array([len(ELEMENTS) + 1, 6, 5, 3, 6, 2, 2])
+ONE_HOT = {
+    "element": len(ELEMENTS) + 1,
+    "degree": 6,
+    "hydrogens": 5,
+    "charge": 3,
+    "hybridisation": 6,
+    "aromatic": 2,
+    "in a ring": 2,
+}
+WIDTHS = np.array(list(ONE_HOT.values()))
 
 
 @DATASETS.register("molecules")
@@ -37,6 +45,7 @@ class Molecules(Dataset):
         "exp",
         LABEL,
     )
+    node_features = ONE_HOT
     extra = "molecules"
 
     def read(self, path: Path, reading: Reading, job: Job) -> Parts:

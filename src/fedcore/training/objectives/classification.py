@@ -36,6 +36,11 @@ class Classification(RowByRow):
     def probabilities(self, outputs: Tensor) -> Tensor:
         return (outputs.double() + self._unsampled).softmax(dim=1)
 
+    def explained(self, outputs: Tensor) -> Tensor:
+        """Each class's lead over the mean of the others, since a shift of all changes no probability."""
+        logits = outputs + self._unsampled.to(outputs.device)
+        return (logits - logits.mean(dim=-1, keepdim=True)) * (self._classes / max(1, self._classes - 1))
+
     def losses_and_slopes(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         logs, places = outputs.log_softmax(dim=-1), labels[..., None]
         return logs.gather(-1, places)[..., 0].neg_(), logs.exp_().scatter_add_(

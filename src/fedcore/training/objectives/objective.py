@@ -52,6 +52,10 @@ class Objective(ABC):
     def predictions(self, outputs: Tensor) -> Tensor:
         """For each row: a class's number, or a quantity."""
 
+    def explained(self, outputs: Tensor) -> Tensor:
+        """What attributions add up to. Rows may lie along two axes."""
+        return outputs
+
     def probabilities(self, outputs: Tensor) -> Tensor:
         """A column for each class."""
         return outputs[:, :0]

@@ -21,6 +21,9 @@ class Regression(RowByRow):
     def predictions(self, outputs: Tensor) -> Tensor:
         return outputs[:, 0].double() * self.target.scale + self.target.center
 
+    def explained(self, outputs: Tensor) -> Tensor:
+        return outputs * self.target.scale + self.target.center
+
     def losses_and_slopes(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         losses = nn.functional.huber_loss(outputs[..., 0], labels, reduction="none", delta=LINEAR_BEYOND)
         return losses, (outputs - labels[..., None]).clamp_(-LINEAR_BEYOND, LINEAR_BEYOND)

@@ -1,0 +1,112 @@
+"""SHAP values, by the shap library: Kernel SHAP for few players, and expected gradients for many."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedcore.explain.games import Game
+from fedcore.models.activity import note_step
+from fedcore.randomness import TORCH_GENERATOR
+
+ROWS_AT_ONCE = 64
+
+
+class Attributions(NamedTuple):
+    values: Tensor  # [row, player], towards each row's predicted class
+    predicted: Tensor  # that class; 0 where the model predicts a quantity
+    by_class: Tensor | None  # [row, class, player], if there are few players
+    base: Tensor  # the score of the typical row, to which a row's values add up to give its own
+
+
+def attribute(game: Game, batch: Tensor, steps: int) -> Attributions:
+    """`steps` is how many points on the way from the typical row are tried, if gradients are used."""
+    parts = [_attribute(game, some, steps) for some in batch.split(min(ROWS_AT_ONCE, game.rows.at_once))]
+    values, predicted, by_class, base = zip(*parts, strict=True)
+    every_class = torch.cat(by_class) if game.has_few_players else None
+    return Attributions(torch.cat(values), torch.cat(predicted), every_class, torch.cat(base))
+
+
+def _attribute(game: Game, batch: Tensor, steps: int) -> Attributions:
+    closed = torch.zeros(1, 1, len(game.names), device=game.device)
+    with torch.no_grad():
+        outputs, base = game.outputs(batch, closed + 1)[0].float().cpu(), game.scores(batch, closed)[0].cpu()
+    places = torch.arange(len(batch))
+    predicted = game.objective.predictions(outputs) if game.preparation.target.classes else places * 0
+    by_class = _by_coalitions(game, batch) if game.has_few_players else None
+    values = _by_gradients(game, batch, predicted, steps) if by_class is None else by_class[places, predicted]
+    return Attributions(values, predicted, by_class, base[places, predicted])
+
+
+@torch.no_grad()
+def _by_coalitions(game: Game, batch: Tensor) -> Tensor:
+    coalitions, weights = _kernel(len(game.names))
+    scores = []
+    for some in coalitions.to(game.device).split(game.at_once(batch)):
+        scores.append(game.scores(batch, some[:, None]).cpu())
+        note_step()
+    return torch.einsum("ps,src->rcp", weights, torch.cat(scores).double()).float()
+
+
+@cache
+def _kernel(players: int) -> tuple[Tensor, Tensor]:
+    """The coalitions that Kernel SHAP tries, and each one's weight in each player's value.
+
+    Its result is linear in the scores that it is given. So it explains, once, a function that only tells
+    which coalition was asked for, and one matrix product then serves every row and class.
+    """
+    import shap
+
+    count = 2 * players + 160  # all that there are, up to seven players
+    asked: list[Any] = []
+    units = np.eye(count + 2)
+
+    def which(coalitions: Any) -> Any:
+        asked.extend(coalitions.copy())
+        return units[len(asked) - len(coalitions) : len(asked)]
+
+    with _numpy_seeded():
+        explainer = shap.KernelExplainer(which, np.zeros((1, players)))
+        weights = explainer.shap_values(np.ones(players), nsamples=count, l1_reg=False)
+    return torch.tensor(np.array(asked)).float(), torch.tensor(weights[:, : len(asked)])
+
+
+class _Total(nn.Module):
+    """The sum of the rows' scores. Each row has its own gates, so one gradient serves them all."""
+
+    def __init__(self, game: Game, batch: Tensor, classes: Tensor) -> None:
+        super().__init__()
+        self._game, self._batch, self._classes = game, batch, classes
+
+    def forward(self, gates: Tensor) -> Tensor:
+        note_step()
+        scores = self._game.scores(self._batch, gates)
+        return scores[:, torch.arange(len(self._batch)), self._classes].sum(dim=1, keepdim=True)
+
+
+def _by_gradients(game: Game, batch: Tensor, classes: Tensor, steps: int) -> Tensor:
+    import shap
+
+    closed = torch.zeros(1, len(batch), len(game.names), device=game.device)
+    with _numpy_seeded(), torch.enable_grad():
+        explainer = shap.GradientExplainer(
+            _Total(game, batch, classes), closed, batch_size=game.at_once(batch)
+        )
+        values = explainer.shap_values(closed + 1, nsamples=steps, rseed=int(batch[0]))
+    return torch.tensor(values).float().view(closed.shape[1:])
+
+
+@contextmanager
+def _numpy_seeded() -> Iterator[None]:
+    """shap draws from NumPy's one generator for the process, which is the caller's."""
+    with TORCH_GENERATOR:
+        state = np.random.get_state()
+        np.random.seed(0)
+        try:
+            yield
+        finally:
+            np.random.set_state(state)

@@ -1,0 +1,1 @@
+"""Pages and figures, drawn from the files in runs' folders. Nothing here imports torch."""

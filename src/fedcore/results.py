@@ -1,0 +1,87 @@
+"""The results of a comparison, gathered over its seeds."""
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from fedcore.text import duration, size
+
+SCORE_NAMES = {"accuracy": "accuracy", "r2": "R2", "c_index": "C-index"}
+
+Summary = Mapping[str, Any]
+
+
+class Spread(NamedTuple):
+    """Of the runs that have a value. The deviation is the sample's, and None for one run."""
+
+    mean: float
+    deviation: float | None
+    runs: int
+
+
+def over_seeds(summaries: Sequence[Summary], varied: Sequence[str]) -> dict[tuple[Any, ...], list[Summary]]:
+    """The runs that differ only in their seed, by the values of the other options that vary."""
+    groups: dict[tuple[Any, ...], list[Summary]] = {}
+    for summary in summaries:
+        settings = tuple(summary["job"][name] for name in varied if name != "seed")
+        groups.setdefault(settings, []).append(summary)
+    return groups
+
+
+def spread(runs: Sequence[Summary], key: str) -> Spread | None:
+    values = [run[key] for run in runs if run.get(key) is not None]
+    if not values:
+        return None
+    return Spread(
+        statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None, len(values)
+    )
+
+
+class Measure(NamedTuple):
+    key: str
+    heading: str
+    show: Callable[[float], str] = "{:.3f}".format
+    with_deviation: bool = True
+    in_brief: bool = True  # a terminal has no room for all
+
+
+MEASURES = [
+    Measure("accuracy", "accuracy"),
+    *(Measure(key, key, in_brief=False) for key in ("precision", "recall", "auc")),
+    *(Measure(key, key) for key in ("f1", "attack_f1", "r2", "rmse", "c_index", "attack_success_rate")),
+    Measure("accuracy_variance", "variance over sites", "{:.4f}".format, in_brief=False),
+    Measure("rounds_to_goal", "rounds to goal", "{:,.0f}".format, in_brief=False),
+    Measure("time_to_goal", "to goal", duration),
+    Measure("bytes_to_goal", "bytes to goal", size),
+    Measure("virtual_seconds", "virtual time", duration),
+    Measure("seconds", "time", duration, False),
+    Measure("round_seconds", "per round", duration, False),
+    Measure("updates", "updates", "{:,.0f}".format, False),
+    Measure("rejected", "rejected", "{:,.0f}".format, False),
+    Measure("bytes_up", "up", size, False),
+    Measure("bytes_down", "down", size, False),
+]
+
+
+def results_rows(
+    summaries: Sequence[Summary], names: Sequence[str], *, brief: bool = True
+) -> list[list[str]]:
+    """A column that no run has a figure for is left out, unless it is about a goal that was set."""
+    has_goal = any(summary["job"]["goal"] for summary in summaries)
+    shown = [m for m in MEASURES if any(s.get(m.key) for s in summaries) or (has_goal and "goal" in m.key)]
+    shown = [measure for measure in shown if measure.in_brief or not brief]
+    rows = [[*names, *(measure.heading for measure in shown)]]
+    for values, runs in over_seeds(summaries, names).items():
+        settings = ["none" if value is None else str(value) for value in values]
+        rows.append([*settings, *(_cell(runs, measure) for measure in shown)])
+    return rows
+
+
+def _cell(runs: Sequence[Summary], measure: Measure) -> str:
+    """A mean of only some runs, such as those that reached the goal, says of how many."""
+    if not (found := spread(runs, measure.key)):
+        return "-"
+    text = measure.show(found.mean)
+    if measure.with_deviation and found.deviation is not None:
+        text += f" \N{PLUS-MINUS SIGN} {measure.show(found.deviation)}"
+    return text + (f" ({found.runs} of {len(runs)})" if found.runs < len(runs) else "")
