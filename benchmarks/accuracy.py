@@ -5,9 +5,7 @@
 
 import argparse
 
-from harness import staged
-
-import fedcore
+from harness import simulated
 
 LOANS = {"target": "interest_rate", "site_column": "state", "drop": ["grade", "sub_grade"]}
 SETS = {
@@ -39,14 +37,7 @@ def main():
     methods = [None, "pooled", *(["local"] if options.local else [])]
     for name in options.sets:
         data, settings = SETS[name]
-        with staged() as stage:
-            result = fedcore.simulate(
-                data=data.format(options.folder),
-                method=methods,
-                seeds=options.seeds,
-                out=stage.folder / "runs",
-                **settings,
-            )
+        result = simulated(data=data.format(options.folder), method=methods, seeds=options.seeds, **settings)
         for score in (
             result.summaries[0]["score"],
             *(key for key in ("attack_f1", "rmse") if key in result.table),

@@ -8,9 +8,7 @@ Sync has the rate and momentum that were fastest on seed 0, of 0.05, 0.15 and 0.
 import argparse
 import statistics
 
-from harness import staged
-
-import fedcore
+from harness import simulated
 
 TUNED = {"lr": 0.25, "server_step": "sgd:momentum=0.8", "per_round": 20, "rounds": 100}
 SETTINGS = {
@@ -31,9 +29,7 @@ def main():
     options, first = parser.parse_args(), None
     print(f"{'':34} accuracy  seconds to goal, by seed   over the first row (target: 5x for plain sync)")
     for name, settings in SETTINGS.items():
-        with staged() as stage:
-            common = {"data": f"femnist:{options.folder}", "goal": 0.8, "seeds": options.seeds}
-            runs = fedcore.simulate(out=stage.folder / "runs", **common, **settings).runs
+        runs = simulated(data=f"femnist:{options.folder}", goal=0.8, seeds=options.seeds, **settings).runs
         seconds = runs.time_to_goal.astype(float).fillna(float("inf")).tolist()
         first = first or statistics.fmean(seconds)
         by_seed = " ".join(f"{value:6.2f}" for value in seconds)

@@ -6,7 +6,13 @@ import sys
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["fedcore.launch.bench", "fedcore.launch.external", "fedcore.cli.serve", "sklearn.datasets"]
+    [
+        "fedcore.launch.bench",
+        "fedcore.launch.external",
+        "fedcore.cli.serve",
+        "sklearn.datasets",
+        "fedcore.report.single",
+    ]
 )
 
 

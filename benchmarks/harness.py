@@ -86,6 +86,30 @@ def staged():
                     process.wait()
 
 
+def simulated(**options):
+    """A comparison whose folders are thrown away. Its summaries remain."""
+    import fedcore
+
+    with staged() as stage:
+        return fedcore.simulate(out=stage.folder / "runs", report=False, **options)
+
+
+def spread(values, form="{:.3f}"):
+    """A column of a data frame as its mean and deviation. Gaps are runs that never got there."""
+    known = values.dropna().astype(float)
+    if known.empty:
+        return "never"
+    text = form.format(known.mean()) + (f" ± {form.format(known.std())}" if len(known) > 1 else "")
+    return text + (f" ({len(known)} of {len(values)})" if len(known) < len(values) else "")
+
+
+def markdown(rows):
+    """Prints each row as it comes."""
+    for number, row in enumerate(rows):
+        print("| " + " | ".join(row) + " |" + ("" if number else "\n|" + "---|" * len(row)), flush=True)
+    print()
+
+
 def read_events(run, kind):
     """The events of one kind so far. The run may still be writing."""
     if not (run / "events.jsonl").exists():

@@ -1,8 +1,11 @@
 import fcntl
+from functools import partial
 
 import pytest
 import torch
 from federation import Federation
+
+import fedcore
 
 torch.set_num_threads(1)
 
@@ -24,3 +27,10 @@ def fed(tmp_path):
     federation = Federation(tmp_path)
     yield federation
     federation.stop()
+
+
+@pytest.fixture
+def simulate(tmp_path, monkeypatch):
+    """`fedcore.simulate` in the test's folder, without the second that each report takes."""
+    monkeypatch.chdir(tmp_path)
+    return partial(fedcore.simulate, report=False)

@@ -119,7 +119,16 @@ class Federation:
 
     def serve(self, *options, entry=forked.command, **environment):
         """Starts listening on a free port, and on the same one after a restart."""
-        self.server = self.fork(entry, "serve", "--port", self.port, "--out", "run", *options, **environment)
+        words = [
+            "serve",
+            "--port",
+            self.port,
+            "--out",
+            "run",
+            "--no-report",
+            *options,
+        ]  # drawing takes a second
+        self.server = self.fork(entry, *words, **environment)
         self.port = int(self.server.says(r"Serving on [\d.]+:(\d+)")[1])
         return self.server
 

@@ -149,3 +149,13 @@ def test_a_sites_words_cannot_steer_the_operators_terminal(fed):
     site.finish()
     assert r"\x1b[2J\nround 9/9 [bold]" in server.ends().log
     assert "\x1b" not in server.log
+
+
+def test_a_site_cannot_decide_the_live_score_with_impossible_counts(fed):
+    fed.serve_external(2, 1)
+    honest, liar = fed.raw(1), fed.raw(2)
+    honest.reply(honest.task(), validation=[1000, 0])
+    liar.reply(liar.task(), validation=[1001, 1001])
+    fed.server.says("site 2: its validation counts are impossible")
+    fed.reaches_round(1)
+    assert fed.events("round")[0]["accuracy"] == 0

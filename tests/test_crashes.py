@@ -15,7 +15,7 @@ from federation import WAIT, Federation, Vector, adding
 
 import fedcore
 from fedcore.programs import closing, coordinator
-from fedcore.runs.folder import checkpoint, folder
+from fedcore.runs import checkpoint, folder
 from fedcore.training.objectives.classification import Classification
 
 JOB = ["--clients=3", "--per-round=2", "--rounds=6", "--server-step=adam", "--epochs=1", "--patience=15"]

@@ -12,6 +12,7 @@ from fedcore.data import PARTITIONS, Rows
 from fedcore.data.splits import deal
 from fedcore.errors import BadData, Refused
 from fedcore.job import make_job
+from fedcore.messages import Task
 from fedcore.preparation import Target
 from fedcore.training import LOCAL_RULES
 from fedcore.training.evaluation import outputs_for
@@ -29,8 +30,8 @@ def blobs(count, classes=3, seed=0):
 
 
 def run(model, rows, local="plain", **settings):
-    recipe = Recipe.of(make_job(settings), 1, len(rows), len(rows))
-    return train(model, rows.for_model(model), THREE, recipe, LOCAL_RULES.build(local), 1, lambda: False)
+    recipe = Recipe.of(make_job(settings), Task(id=0, kind="train", round=1), len(rows), len(rows))
+    return train(model, rows.for_model(model), THREE, recipe, LOCAL_RULES.build(local), 1, lambda: False).loss
 
 
 @pytest.mark.parametrize(

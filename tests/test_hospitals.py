@@ -26,7 +26,7 @@ def write_four(folder, count=150):
 
 
 def bench(fed, *options):
-    process = fed.command("bench", "--json", "--speeds=equal", *options).ends()
+    process = fed.command("bench", "--json", "--speeds=equal", "--no-report", *options).ends()
     return [json.loads(line) for line in process.output.splitlines()]
 
 

@@ -276,5 +276,6 @@ def test_only_weights_and_sums_leave_a_site(fed, hostile):
         line.send("task", vector(np.zeros(650)), id=number, kind=kind)
         reply = line.receive("reply")
         shapes |= {name: array.shape for name, array in reply.pop("tensors").items()}
-        assert len(str(reply)) < 250
+        assert reply.keys() == {"type", "task", "examples", "metrics", "validation", "work", "seconds"}
+        assert reply["metrics"].keys() <= {"loss", "first_loss", "peak_loss", "accuracy"}
     assert shapes == {"trainable.float32": (650,), "confusion": (10, 10), "ranks": (10, 2, 200)}

@@ -25,8 +25,8 @@ OWN = "from torch import nn\ndef net(i, o): return nn.Sequential(nn.Dropout(0.2)
 
 
 @pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def here(tmp_path, monkeypatch, simulate):
+    monkeypatch.setattr(fedcore, "simulate", simulate)
     (tmp_path / "own.py").write_text(OWN)
 
 
@@ -49,7 +49,7 @@ def model_of(summary):
 def test_a_sync_run_agrees_with_bench(fed, options):
     patients(300).to_csv("f.csv", index=False)
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
-    real = json.loads(fed.command("bench", "--rounds=5", "--json", *flags).ends().output)
+    real = json.loads(fed.command("bench", "--rounds=5", "--no-report", "--json", *flags).ends().output)
     simulated = fedcore.simulate(rounds=5, **options).summary
     torch.testing.assert_close(model_of(simulated), model_of(real), atol=1e-5, rtol=0)
     for key in ("job", "updates", "accuracy", "confusion", "attackers"):
@@ -359,3 +359,12 @@ def test_cuda_gives_the_result_of_the_cpu(model):
         model=model, device=["cpu", "cuda"], rounds=2, lr=0.05, local="prox", attack="backdoor"
     )
     torch.testing.assert_close(*map(model_of, result.summaries), atol=2e-2, rtol=0)
+
+
+def test_a_comparison_of_tasks_reads_the_target_for_each():
+    frame = patients(300).assign(grade=lambda f: np.where(f.age > 60, "<1", np.where(f.age > 45, "2", "3")))
+    frame.to_csv("f.csv", index=False)
+    options = {"data": "f.csv", "target": "grade", "rounds": 1}
+    with pytest.raises(Refused, match="grade"):
+        fedcore.simulate(task=["classification", "regression"], workers=1, **options)
+    assert fedcore.simulate(task="classification", **options).summary["classes"] == ["2", "3", "<1"]

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from pandas import DataFrame, Series
 
 MOST_ROWS = 1000  # of a longer file, an even sample is explained
-GRADIENT_STEPS = 32
 LIME_SAMPLES = 5000
 ROWS_COMPARED = 20
 
@@ -53,7 +52,7 @@ class Explanation:
 
     @cached_property
     def _found(self) -> Attributions:
-        return attribute(self.game, self._batch, GRADIENT_STEPS)
+        return attribute(self.game, self._batch, effort=2)
 
     @cached_property
     def shap(self) -> "DataFrame":
@@ -113,7 +112,7 @@ class Explanation:
             raise Refused(
                 f"That row cannot be explained: the data has {len(self.samples):,}, less any unreadable."
             )
-        found, target = attribute(self.game, batch, 4 * GRADIENT_STEPS), self.game.preparation.target
+        found, target = attribute(self.game, batch, effort=12), self.game.preparation.target
         frame = pandas.DataFrame({"shap": found.values[0].numpy()}, self.game.names)
         frame.attrs = {"base": float(found.base), "prediction": self._prediction(batch)}
         if target.classes:

@@ -45,15 +45,19 @@ class Measure(NamedTuple):
     in_brief: bool = True  # a terminal has no room for all
 
 
-MEASURES = [
+SCORES = [
     Measure("accuracy", "accuracy"),
     *(Measure(key, key, in_brief=False) for key in ("precision", "recall", "auc")),
     *(Measure(key, key) for key in ("f1", "attack_f1", "r2", "rmse", "c_index", "attack_success_rate")),
-    Measure("accuracy_variance", "variance over sites", "{:.4f}".format, in_brief=False),
+    Measure("accuracy_variance", "variance over sites", "{:.4f}".format, False, in_brief=False),
+]
+COSTS = [
     Measure("rounds_to_goal", "rounds to goal", "{:,.0f}".format, in_brief=False),
     Measure("time_to_goal", "to goal", duration),
     Measure("bytes_to_goal", "bytes to goal", size),
     Measure("virtual_seconds", "virtual time", duration),
+]
+WORK = [
     Measure("seconds", "time", duration, False),
     Measure("round_seconds", "per round", duration, False),
     Measure("updates", "updates", "{:,.0f}".format, False),
@@ -61,15 +65,16 @@ MEASURES = [
     Measure("bytes_up", "up", size, False),
     Measure("bytes_down", "down", size, False),
 ]
+MEASURES = [*SCORES, *COSTS, *WORK]
+BRIEF = [measure for measure in MEASURES if measure.in_brief]
 
 
 def results_rows(
-    summaries: Sequence[Summary], names: Sequence[str], *, brief: bool = True
+    summaries: Sequence[Summary], names: Sequence[str], measures: Sequence[Measure] = BRIEF
 ) -> list[list[str]]:
     """A column that no run has a figure for is left out, unless it is about a goal that was set."""
     has_goal = any(summary["job"]["goal"] for summary in summaries)
-    shown = [m for m in MEASURES if any(s.get(m.key) for s in summaries) or (has_goal and "goal" in m.key)]
-    shown = [measure for measure in shown if measure.in_brief or not brief]
+    shown = [m for m in measures if any(s.get(m.key) for s in summaries) or (has_goal and "goal" in m.key)]
     rows = [[*names, *(measure.heading for measure in shown)]]
     for values, runs in over_seeds(summaries, names).items():
         settings = ["none" if value is None else str(value) for value in values]

@@ -9,7 +9,7 @@ from fedcore.aggregation.base import Aggregate, Update
 from fedcore.aggregation.rule import AGGREGATORS, CohortAggregator
 from fedcore.aggregation.sums import BLOCK, WeightedMean
 from fedcore.errors import BadUpdate
-from fedcore.pieces import NonNegative, Share
+from fedcore.pieces import Share
 
 Floats = NDArray[np.float64]
 
@@ -20,9 +20,9 @@ SCORES = ("accuracy", "r2", "c_index")
 class Iflf(CohortAggregator):
     """Weights by validation accuracy times agreement with the others (IFLF; the formula is ours)."""
 
-    def __init__(self, *, threshold: Share = 0.1, sharpness: NonNegative = 1, by_size: bool = True) -> None:
+    def __init__(self, *, threshold: Share = 0.1, by_size: bool = True) -> None:
         super().__init__()
-        self._threshold, self._sharpness, self._by_size = threshold, sharpness, by_size
+        self._threshold, self._by_size = threshold, by_size
 
     def add(self, update: Update) -> None:
         if not 0 <= update.metrics.get("accuracy", 0) <= 1:
@@ -34,7 +34,7 @@ class Iflf(CohortAggregator):
         agreement = (1 + mean_cosines([update.delta for update in updates])) / 2
         reliabilities = _reliabilities(updates)
         reliabilities[reliabilities < self._threshold] = 0
-        weights = reliabilities * agreement**self._sharpness * (sizes if self._by_size else 1)
+        weights = reliabilities * agreement * (sizes if self._by_size else 1)
         mean = WeightedMean(updates[0])
         for update, weight in zip(updates, weights if weights.sum() > 1e-9 else sizes, strict=True):
             mean.add(update, float(weight))

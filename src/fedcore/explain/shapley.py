@@ -14,6 +14,8 @@ from fedcore.models.activity import note_step
 from fedcore.randomness import TORCH_GENERATOR
 
 ROWS_AT_ONCE = 64
+GRADIENT_STEPS = 12
+MOST_COALITIONS = 1024
 
 
 class Attributions(NamedTuple):
@@ -23,28 +25,31 @@ class Attributions(NamedTuple):
     base: Tensor  # the score of the typical row, to which a row's values add up to give its own
 
 
-def attribute(game: Game, batch: Tensor, steps: int) -> Attributions:
-    """`steps` is how many points on the way from the typical row are tried, if gradients are used."""
-    parts = [_attribute(game, some, steps) for some in batch.split(min(ROWS_AT_ONCE, game.rows.at_once))]
+def attribute(game: Game, batch: Tensor, effort: int) -> Attributions:
+    """An `effort` of 1 is enough for means over rows, in which errors cancel."""
+    parts = [_attribute(game, some, effort) for some in batch.split(min(ROWS_AT_ONCE, game.rows.at_once))]
     values, predicted, by_class, base = zip(*parts, strict=True)
     every_class = torch.cat(by_class) if game.has_few_players else None
     return Attributions(torch.cat(values), torch.cat(predicted), every_class, torch.cat(base))
 
 
-def _attribute(game: Game, batch: Tensor, steps: int) -> Attributions:
+def _attribute(game: Game, batch: Tensor, effort: int) -> Attributions:
     closed = torch.zeros(1, 1, len(game.names), device=game.device)
     with torch.no_grad():
         outputs, base = game.outputs(batch, closed + 1)[0].float().cpu(), game.scores(batch, closed)[0].cpu()
     places = torch.arange(len(batch))
     predicted = game.objective.predictions(outputs) if game.preparation.target.classes else places * 0
-    by_class = _by_coalitions(game, batch) if game.has_few_players else None
-    values = _by_gradients(game, batch, predicted, steps) if by_class is None else by_class[places, predicted]
+    by_class = _by_coalitions(game, batch, effort) if game.has_few_players else None
+    values = (
+        _by_gradients(game, batch, predicted, effort) if by_class is None else by_class[places, predicted]
+    )
     return Attributions(values, predicted, by_class, base[places, predicted])
 
 
 @torch.no_grad()
-def _by_coalitions(game: Game, batch: Tensor) -> Tensor:
-    coalitions, weights = _kernel(len(game.names))
+def _by_coalitions(game: Game, batch: Tensor, effort: int) -> Tensor:
+    players = len(game.names)
+    coalitions, weights = _kernel(players, min(effort * (2 * players + 160), MOST_COALITIONS))
     scores = []
     for some in coalitions.to(game.device).split(game.at_once(batch)):
         scores.append(game.scores(batch, some[:, None]).cpu())
@@ -53,7 +58,7 @@ def _by_coalitions(game: Game, batch: Tensor) -> Tensor:
 
 
 @cache
-def _kernel(players: int) -> tuple[Tensor, Tensor]:
+def _kernel(players: int, count: int) -> tuple[Tensor, Tensor]:
     """The coalitions that Kernel SHAP tries, and each one's weight in each player's value.
 
     Its result is linear in the scores that it is given. So it explains, once, a function that only tells
@@ -61,7 +66,6 @@ def _kernel(players: int) -> tuple[Tensor, Tensor]:
     """
     import shap
 
-    count = 2 * players + 160  # all that there are, up to seven players
     asked: list[Any] = []
     units = np.eye(count + 2)
 
@@ -88,7 +92,7 @@ class _Total(nn.Module):
         return scores[:, torch.arange(len(self._batch)), self._classes].sum(dim=1, keepdim=True)
 
 
-def _by_gradients(game: Game, batch: Tensor, classes: Tensor, steps: int) -> Tensor:
+def _by_gradients(game: Game, batch: Tensor, classes: Tensor, effort: int) -> Tensor:
     import shap
 
     closed = torch.zeros(1, len(batch), len(game.names), device=game.device)
@@ -96,7 +100,7 @@ def _by_gradients(game: Game, batch: Tensor, classes: Tensor, steps: int) -> Ten
         explainer = shap.GradientExplainer(
             _Total(game, batch, classes), closed, batch_size=game.at_once(batch)
         )
-        values = explainer.shap_values(closed + 1, nsamples=steps, rseed=int(batch[0]))
+        values = explainer.shap_values(closed + 1, nsamples=effort * GRADIENT_STEPS, rseed=int(batch[0]))
     return torch.tensor(values).float().view(closed.shape[1:])
 
 

@@ -14,7 +14,6 @@ from fedcore.wire.frames import Specs, TensorSpec
 
 ROWS_IN_ALL = 2000  # shared out among the sites
 FEWEST_ROWS, MOST_ROWS = 100, 1000  # for one site, if it has as many
-GRADIENT_STEPS = 12  # errors average out over the rows
 LIME_SAMPLES = 1000
 
 
@@ -37,7 +36,7 @@ def explanation_sums(
     game = game_of(model, rows, preparation)
     count = min(max(ROWS_IN_ALL // sites, FEWEST_ROWS), MOST_ROWS, game.most_rows)
     batch = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))[:count]
-    found = attribute(game, batch, GRADIENT_STEPS)
+    found = attribute(game, batch, effort=1)
     sums = group_means(game, batch, found, private=True)
     if Surrogate.suits(game):
         some = slice(FEWEST_VALUES)

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from fedcore.text import printable
@@ -27,6 +29,8 @@ _STYLE: dict[Any, Any] = {
     "axes.titlelocation": "left",
     "axes.titlesize": 10,
     "axes.titley": 1.0,  # left to itself, matplotlib measures every label to place a title
+    "figure.autolayout": False,
+    "figure.constrained_layout.use": False,
     "font.size": 9,
     "grid.color": "#e6e9ed",
     "axes.axisbelow": True,
@@ -48,8 +52,9 @@ class Picture(NamedTuple):
     def render(self) -> dict[str, bytes]:
         """By file format."""
         png, svg = io.BytesIO(), io.BytesIO()
+        ConstrainedLayoutEngine().execute(self.figure)  # once: it takes longer than the drawing
+        self.figure.set_layout_engine(None)
         self.figure.savefig(png, format="png", pil_kwargs={"compress_level": 3}, metadata={"Software": None})
-        self.figure.set_layout_engine(None)  # it has been worked out, and takes longer than the drawing
         self.figure.savefig(svg, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
         return {"png": png.getvalue(), "svg": svg.getvalue()}
 
@@ -63,6 +68,7 @@ def styled() -> Iterator[None]:
 
 def panels(columns: int = 1, height: float = 3.0, **options: Any) -> tuple[Figure, list[Axes]]:
     figure = Figure((WIDTH, height), layout="constrained")
+    FigureCanvasAgg(figure)
     return figure, list(figure.subplots(ncols=columns, squeeze=False, **options).flat)
 
 

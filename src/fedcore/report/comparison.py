@@ -14,7 +14,7 @@ from fedcore.report.canvas import BLUE, COLOURS, Picture
 from fedcore.report.page import Listing, Page, Section, Table, write_page
 from fedcore.report.record import Floats, Record
 from fedcore.report.single import data_name
-from fedcore.results import SCORE_NAMES, results_rows
+from fedcore.results import COSTS, SCORE_NAMES, SCORES, WORK, results_rows
 from fedcore.text import plural
 
 MOST_CURVES = 2 * len(COLOURS)
@@ -69,9 +69,14 @@ def _page(runs: list[Record]) -> Page:
         job |= {name: job.get(name) for name in names}
         name = ", ".join(_named(key, job[key]) for key in names if key != "data") or data_name(job["data"])
         by_set.setdefault((job["data"], run.score), {}).setdefault(name, []).append(run)
-    rows = results_rows([run.summary for run in runs], names, brief=False)
-    caption = "The mean and standard deviation over the seeds. Scores are on test rows."
-    sections = [Section("Results", [], [Table("Each setting", caption, rows, len(names))])]
+    tables = [
+        Table(title, "", results_rows([run.summary for run in runs], names, measures), len(names))
+        for title, measures in {"Test scores": SCORES, "Speed": COSTS, "Work and traffic": WORK}.items()
+    ]
+    shown = [table for table in tables if len(table.rows[0]) > len(names)]
+    sections = [
+        Section("Results", ["Each figure is the mean over the seeds, and their standard deviation."], shown)
+    ]
     for number, ((data, score), settings) in enumerate(list(by_set.items())[:MOST_SETS], start=1):
         title, suffix = (data_name(data), f"-{number}") if len(by_set) > 1 else ("Curves", "")
         sections.append(Section(title, [], list(_pictures(settings, score, suffix))))
@@ -81,7 +86,7 @@ def _page(runs: list[Record]) -> Page:
     job = Listing(
         "What all runs have in common. Each run's folder has its own job and report.", tomli_w.dumps(common)
     )
-    subtitle = f"{plural(len(runs), 'run')} of {plural(len(rows) - 1, 'setting')}."
+    subtitle = f"{plural(len(runs), 'run')} of {plural(len(tables[0].rows) - 1, 'setting')}."
     return Page(f"Comparison by {', '.join(names)}", subtitle, [*sections, Section("Job", [], [job])])
 
 

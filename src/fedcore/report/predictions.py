@@ -19,13 +19,8 @@ def predictions_page(
 ) -> Page:
     """`rows` are by their number in the file."""
     if images:
-        maps = {
-            f"{n}: {row.attrs['prediction']}": row["shap"][overall["features"]].tolist()
-            for n, row in rows.items()
-        }
-        caption = (
-            "Each image, with its number and predicted class. Red speaks for that class, and blue against it."
-        )
+        maps = {heading(n, row): row["shap"][overall["features"]].tolist() for n, row in rows.items()}
+        caption = "Each image, with its predicted class. Red speaks for that class, and blue against it."
         singles = [Picture("images", "Attribution maps", caption, draw_maps(maps, overall["side"], images))]
     else:
         singles = [_single(number, row, overall["unit"]) for number, row in rows.items()]

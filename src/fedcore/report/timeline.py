@@ -59,8 +59,9 @@ def timeline(run: Record) -> Picture | None:
     caption = "Each bar is a task, from when it went out to its answer."
     if len(sites) < len(by_site):
         caption += (
-            f" Of the {len(by_site):,} sites that trained, these are the most often rejected, "
-            "and a sample from the busiest to the least busy."
+            f" Of the {len(by_site):,} sites that trained, these are "
+            + "the most often rejected, and " * bool(shown["rejected"])
+            + "a sample from the busiest to the least busy."
         )
     return Picture("timeline", "Who trained when", caption, figure)
 

@@ -49,10 +49,10 @@ def learning(run: Record) -> Picture | None:
         known = values[np.isfinite(values)]
         if len(known) and known.min() > 0 and known.max() > 30 * np.median(known):
             axes.set_yscale("log")
-            axes.yaxis.set_major_formatter("{x:g}")
             axes.minorticks_off()
         elif len(known) and known.min() >= 0:
             axes.set_ylim(0, 1.1 * known.max() or 1)
+        axes.yaxis.set_major_formatter("{x:g}")
     caption = (
         f"The rate is the job's, after its decay and the modulation '{run.job.get('modulation', 'steady')}'."
     )
@@ -90,7 +90,7 @@ def weights(run: Record) -> Picture | None:
             _band(axes, rounds[chosen], shares[chosen], c, 0.2) for _, chosen, c in groups if chosen.any()
         ]
         caption += " The line is the median, and the band holds the middle 80%."
-    axes.set_ylim(bottom=0)
+    axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
     axes.set_ylabel("weight")
     canvas.by_round(axes)
     canvas.legend(figure, handles, names)

@@ -50,7 +50,9 @@ class ImageFolder(Dataset):
         if files := image_files(path):
             return samples_of_files(files, path, preparation.shape[1])
         if path.is_dir():
-            raise BadData(f"{path} holds no image ({', '.join(SUFFIXES)}).")
+            from fedcore.tables.reading import read_table, tables_in
+
+            return _from_pixel_table([read_table(file, reading) for file in tables_in(path)], path)
         return super().read_new(path, reading, preparation)
 
     def from_table(self, table: Table) -> Samples:
@@ -162,7 +164,9 @@ class MedMnist(ImageFolder):
         return {"": _read_archive(one_file_like(path, "*.npz"))}
 
     def read_new(self, path: Path, reading: Reading, preparation: Preparation) -> Samples:
-        return _read_archive(path) if path.suffix == ".npz" else super().read_new(path, reading, preparation)
+        if path.suffix == ".npz" or any(path.glob("*.npz")):
+            return _read_archive(one_file_like(path, "*.npz"))
+        return super().read_new(path, reading, preparation)
 
 
 def _read_archive(file: Path) -> Samples:
