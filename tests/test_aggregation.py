@@ -91,7 +91,10 @@ def test_iflf_matches_its_formula():
     rows[2] *= -1
     cosines = [[float(torch.cosine_similarity(a, b, dim=0)) for b in rows.double()] for a in rows.double()]
     weights = np.array(
-        [counts[i] * (accuracies[i] or 0.7) * (1 + (sum(cosines[i]) - 1) / 3) / 2 for i in range(4)]
+        [
+            counts[i] * (accuracies[i] or 0.7) * (1 + max(-0.25, (sum(cosines[i]) - 1) / 3)) / 2
+            for i in range(4)
+        ]
     )
     weights /= weights.sum()
     metrics = [{} if accuracy is None else {"accuracy": accuracy} for accuracy in accuracies]
@@ -104,7 +107,7 @@ def test_iflf_edge_cases():
     assert combined("iflf", [update(1, [2.0])]).delta.item() == 2
     assert combined("iflf", [update(1, [0.0]), update(2, [4.0])]).delta.item() == 2
     opposed = [update(1, [1.0], examples=3), update(2, [-1.0])]
-    assert combined("iflf", opposed).delta.item() == 0.5  # every weight vanishes, so sizes decide
+    assert combined("iflf", opposed).delta.item() == 0.5
     with pytest.raises(BadUpdate, match="from 0 to 1"):
         combined("iflf", [update(1, [1.0], metrics={"accuracy": 93.5})])
 

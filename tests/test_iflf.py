@@ -38,7 +38,7 @@ def test_the_adaptive_steps_match_their_recurrences(name):
 
 def window(modulation, spread, loss=1.0, peaks=(1, 1, 1, 1)):
     for site, (sign, peak) in enumerate(zip((1, -1, 1, -1), peaks, strict=True)):
-        metrics = {"loss": loss, "first_loss": 1.0, "peak_loss": peak}
+        metrics = {"loss": loss, "first_loss": loss, "peak_loss": peak}
         modulation.add(update(site, [5 + sign * spread], metrics=metrics, rate=modulation.rate))
     modulation.close(4)
     return modulation.rate
@@ -47,9 +47,9 @@ def window(modulation, spread, loss=1.0, peaks=(1, 1, 1, 1)):
 def test_the_rate_follows_the_variance_and_the_loss_against_their_baselines():
     modulation = MODULATIONS.build("variance")
     assert [window(modulation, 2) for _ in range(3)] == [1, 1, 1]
-    assert window(modulation, 4) == pytest.approx(1 / math.sqrt(16 / 4 / 1.5))
+    assert window(modulation, 4) == pytest.approx(1 / math.sqrt(16 / 4 / 2.5))
     assert window(modulation, 1) == 1
-    assert window(modulation, 1, loss=2.4) == pytest.approx(1 / math.sqrt(2.4 / 1.5))
+    assert window(modulation, 1, loss=4) == pytest.approx(1 / math.sqrt(4 / 2.5))
 
 
 def test_only_a_majority_of_unstable_sites_lowers_the_rate_for_good():

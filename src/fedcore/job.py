@@ -47,7 +47,7 @@ DATA_OPTIONS = frozenset({"data", "task", "image_size", "partition", "clients", 
 SITE_CODE = ("model", "local", "partition")
 
 SIMULATION_ONLY = ("bandwidth", "availability", "trace")
-EXPERIMENT_ONLY = ("speeds", "dropout", "attack", *SIMULATION_ONLY)
+EXPERIMENT_ONLY = ("speeds", "speed_change", "dropout", "volunteers", "attack", *SIMULATION_ONLY)
 
 # How long and for whom the server waits, and what it writes. An operator may change these when resuming.
 ADJUSTABLE = frozenset({"deadline", "quorum", "patience", "max_examples", "report", "tensorboard"})
@@ -97,8 +97,10 @@ class Job(BaseModel):
 
     method: str | None = _option(None, f"A published method, as a preset: {', '.join(METHODS)}.")
     mode: Mode = _option("sync", "When updates are applied: sync, semi-async or async.")
-    aggregator: str = _option("fedavg", "How updates are combined, such as krum:f=2 or FILE.py:name.")
-    selector: str = _option("random", "How sites are chosen.")
+    aggregator: str = _option(
+        "fedavg", "How updates are combined, such as auto, nnm:f=2+krum:f=2 or FILE.py:name."
+    )
+    selector: str = _option("random", "How sites are chosen, such as balanced or oort.")
     local: str = _option("plain", "The rule for local training.")
     server_step: str = _option(None, "How the aggregate moves the model.  [default: by data and mode]")
     staleness: str = _option("polynomial", "How old updates are discounted: constant, polynomial, hinge.")
@@ -138,12 +140,14 @@ class Job(BaseModel):
     tensorboard: bool = _option(False, "Log each round for TensorBoard.")
 
     speeds: str | None = _option(None, "How fast the devices are.  [default: lognormal:sigma=1]")
+    speed_change: int | None = _option(None, "Every device draws a new speed after this many rounds.", ge=1)
     bandwidth: str | None = _option(
         None, "Their links, such as lognormal:down=20,up=5.  [default: unlimited]"
     )
     availability: str | None = _option(None, "When they are online, such as exponential:on=60,off=60.")
     trace: str | None = _option(None, "A table with a device in each row.")
     dropout: float = _option(0.0, "The chance that a device drops a task.", ge=0, lt=1)
+    volunteers: float = _option(0.0, "The share of the clients that offer raw rows.", ge=0, le=1)
     attack: str | None = _option(None, "What some clients do, such as sign-flip:share=0.2.")
 
     def differences(self, other: "Job") -> list[str]:
@@ -178,6 +182,8 @@ def make_job(settings: Mapping[str, Any]) -> Job:
     )
     job = _validate(suited | given)
     dependent: dict[str, Any] = {"per_round": min(job.clients, suited.get("per_round", job.clients))}
+    if job.selector == "full":
+        dependent["per_round"] = job.clients
     if job.optimizer == "adam":
         dependent["lr"] = 0.003
     elif names_a_file(job.model):  # the higher rates were tuned on the built-in models

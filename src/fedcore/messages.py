@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from fedcore.errors import ProtocolError
 from fedcore.job import Job
-from fedcore.preparation import Levels, Outline, Preparation, Question, Sums
+from fedcore.preparation import MAX_CLASSES, Levels, Outline, Preparation, Question, Sums
 
 PROTOCOL = 1
 MAX_REASON_LENGTH = 1000
@@ -20,7 +20,8 @@ Seconds = Annotated[float, Field(ge=0, le=1e12)]
 Name = Annotated[str, Field(max_length=500)]
 Reason = Annotated[str, Field(max_length=MAX_REASON_LENGTH)]
 Role = Literal["trainable", "statistic", "counter", "frozen", "alias"]
-TaskKind = Literal["upload", "train", "evaluate", "explain", "finish"]
+Resource = Literal["speed", "bandwidth", "memory", "battery", "cost"]
+TaskKind = Literal["upload", "probe", "labels", "rows", "train", "fetch", "evaluate", "explain", "finish"]
 
 
 class Entry(NamedTuple):
@@ -108,6 +109,8 @@ class Ready(Message):
     frozen_digest: Name
     examples: int
     holding: int | None = None
+    resources: dict[Resource, Annotated[float, Field(ge=0, le=1e12)]] = {}
+    shares_rows: bool = False
 
 
 class Frozen(Message):
@@ -130,8 +133,15 @@ class Task(Message):
     rate: Annotated[float, Field(gt=0, le=1e6)] = 1.0  # times the job's learning rate
     work: Annotated[float, Field(gt=0, le=MOST_WORK)] = 1.0  # times the job's epochs
     seconds: Seconds | None = None  # after which the site should stop training, and send what it has
+    threshold: Annotated[float, Field(ge=0)] | None = None  # an update no longer than this stays at the site
+    kept: Annotated[float, Field(gt=0, le=1)] = 1.0  # the share of the update's entries to send
+    rows: Annotated[int, Field(ge=1)] | None = None  # in a probe: how many to score, if not all
+    wanted: Annotated[tuple[Count, ...], Field(max_length=MAX_CLASSES)] = ()  # raw rows of each class
     # The site's last task that counted, then those to which a crash could still roll the run back.
     lineage: Annotated[tuple[Count, ...], Field(max_length=8)] = ()
+
+
+WITHOUT_WEIGHTS = ("upload", "labels", "rows", "fetch")
 
 
 class Remind(Message):
@@ -159,6 +169,7 @@ class Reply(Message):
     validation: Validation | None = None
     work: Annotated[float, Field(ge=0, le=MOST_WORK)] = 1.0  # what it really did, as in a task
     seconds: Seconds = 0.0  # spent at the site; the rest of a task's time was the network's
+    withheld: bool = False  # under the task's threshold, so no tensors come
 
 
 class Failure(Message):

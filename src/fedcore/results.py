@@ -50,6 +50,7 @@ SCORES = [
     *(Measure(key, key, in_brief=False) for key in ("precision", "recall", "auc")),
     *(Measure(key, key) for key in ("f1", "attack_f1", "r2", "rmse", "c_index", "attack_success_rate")),
     Measure("accuracy_variance", "variance over sites", "{:.4f}".format, False, in_brief=False),
+    Measure("participation", "even turns", "{:.2f}".format, False, in_brief=False),
 ]
 COSTS = [
     Measure("rounds_to_goal", "rounds to goal", "{:,.0f}".format, in_brief=False),

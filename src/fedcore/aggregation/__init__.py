@@ -1,9 +1,12 @@
 """Combining updates, and moving the model by the result."""
 
-from fedcore.aggregation.base import Aggregate, Aggregator, Update
+from fedcore.aggregation import auto as auto
+from fedcore.aggregation.base import Aggregate, Aggregator, Standing, Update
+from fedcore.aggregation.centres import geometric_median
 from fedcore.aggregation.coordinatewise import median, trimmed_mean
+from fedcore.aggregation.fronts import FRONTS, Front, build_aggregator
 from fedcore.aggregation.iflf import Iflf
-from fedcore.aggregation.krum import krum, multi_krum
+from fedcore.aggregation.krum import bulyan, krum, multi_krum
 from fedcore.aggregation.mean import FedAvg
 from fedcore.aggregation.modulation import MODULATIONS, Modulation
 from fedcore.aggregation.rule import AGGREGATORS, needs
@@ -12,16 +15,22 @@ from fedcore.aggregation.staleness import STALENESS
 
 __all__ = [
     "AGGREGATORS",
+    "FRONTS",
     "MODULATIONS",
     "SERVER_STEPS",
     "STALENESS",
     "Aggregate",
     "Aggregator",
     "FedAvg",
+    "Front",
     "Iflf",
     "Modulation",
     "ServerStep",
+    "Standing",
     "Update",
+    "build_aggregator",
+    "bulyan",
+    "geometric_median",
     "krum",
     "median",
     "multi_krum",

@@ -1,25 +1,23 @@
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import NonNegativeInt
 from torch import Tensor
 
+from fedcore.aggregation.blocks import over_blocks
 from fedcore.aggregation.rule import AGGREGATORS, needs
-from fedcore.aggregation.sums import BLOCK
+
+Values = NDArray[np.floating[Any]]
 
 
 @AGGREGATORS.register("trimmed-mean")
 @needs(lambda f: 2 * f + 1)
 def trimmed_mean(updates: Tensor, f: NonNegativeInt = 1) -> Tensor:
     """For each weight, the mean without the f lowest and f highest values (Yin et al. 2018)."""
-    count, size = updates.shape
-    result = updates.new_empty(size)
-    width = max(1, BLOCK // count)
-    for block, out in zip(updates.split(width, dim=1), result.split(width), strict=True):
-        # NumPy sorts short, contiguous rows that fit the cache many times faster than torch does.
-        rows = block.to("cpu", torch.promote_types(block.dtype, torch.float32)).numpy().T.copy()
-        rows.sort()
-        out.copy_(torch.from_numpy(rows[:, f : count - f].mean(axis=1, dtype=np.float64)))
-    return result
+    return from_sorted(updates, lambda values: mean_of(values[:, f : len(updates) - f]))
 
 
 @AGGREGATORS.register("median")
@@ -27,3 +25,27 @@ def trimmed_mean(updates: Tensor, f: NonNegativeInt = 1) -> Tensor:
 def median(updates: Tensor) -> Tensor:
     """For each weight, the median; tolerates any minority of attackers (Yin et al. 2018)."""
     return trimmed_mean(updates, f=(len(updates) - 1) // 2)
+
+
+def from_sorted(
+    updates: Tensor, reduce: Callable[[Values], Values], rows: Sequence[int] | None = None
+) -> Tensor:
+    """`reduce` gets some weights as rows, each with its values in rising order."""
+    result = torch.empty(updates.shape[1], dtype=torch.promote_types(updates.dtype, torch.float32))
+    out = result.numpy()
+
+    def fill(columns: slice) -> None:
+        block = updates[:, columns].to("cpu", result.dtype).numpy()
+        # NumPy sorts short, contiguous rows that fit the cache many times faster than torch does.
+        values = (block if rows is None else block[rows]).T.copy()
+        values.sort()
+        out[columns] = reduce(values)
+
+    over_blocks(updates, fill)
+    return result.to(updates)
+
+
+def mean_of(values: Values) -> Values:
+    """Along each row. Dividing first keeps huge values finite."""
+    means: Values = np.einsum("ij,j->i", values, np.full(values.shape[1], 1 / values.shape[1], values.dtype))
+    return means

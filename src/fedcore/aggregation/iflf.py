@@ -6,13 +6,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedcore.aggregation.base import Aggregate, Update
+from fedcore.aggregation.blocks import BLOCK
 from fedcore.aggregation.rule import AGGREGATORS, CohortAggregator
-from fedcore.aggregation.sums import BLOCK, WeightedMean
+from fedcore.aggregation.sums import WeightedMean
 from fedcore.errors import BadUpdate
 from fedcore.pieces import Share
 
 Floats = NDArray[np.float64]
 
+MOST_COSINE = 0.25  # among a few sites, an honest one with classes of its own can be near -1
 SCORES = ("accuracy", "r2", "c_index")
 
 
@@ -31,7 +33,9 @@ class Iflf(CohortAggregator):
 
     def combine(self, updates: list[Update]) -> Aggregate:
         sizes = np.array([update.examples for update in updates], np.float64)
-        agreement = (1 + mean_cosines([update.delta for update in updates])) / 2
+        agreement = (
+            1 + mean_cosines([update.delta for update in updates]).clip(-MOST_COSINE, MOST_COSINE)
+        ) / 2
         reliabilities = _reliabilities(updates)
         reliabilities[reliabilities < self._threshold] = 0
         weights = reliabilities * agreement * (sizes if self._by_size else 1)

@@ -1,9 +1,11 @@
+import numpy as np
 import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from fedcore.aggregation.blocks import squared_distances
+from fedcore.aggregation.coordinatewise import Values, from_sorted, mean_of
 from fedcore.aggregation.rule import AGGREGATORS, needs
-from fedcore.aggregation.sums import BLOCK, RunningSum
 
 
 @AGGREGATORS.register("krum")
@@ -18,23 +20,39 @@ def krum(updates: Tensor, f: NonNegativeInt = 1) -> Tensor:
 def multi_krum(updates: Tensor, f: NonNegativeInt = 1, m: PositiveInt | None = None) -> Tensor:
     """The mean of the m updates that Krum ranks best, n - f by default (Blanchard et al. 2017)."""
     best = krum_scores(updates, f).argsort(stable=True)[: m or len(updates) - f]
-    total = RunningSum(updates[0])
+    total = updates.new_zeros(updates.shape[1], dtype=torch.promote_types(updates.dtype, torch.float32))
     for index in best.tolist():
-        total.add(updates[index].cpu(), 1)
-    return total.divided_by(len(best)).to(updates.device)
+        total.add_(updates[index], alpha=1 / len(best))
+    return total.to(updates.dtype)
+
+
+@AGGREGATORS.register("bulyan")
+@needs(lambda f: 4 * f + 3)
+def bulyan(updates: Tensor, f: NonNegativeInt = 1) -> Tensor:
+    """Krum again and again, then each weight's mean near its median (El Mhamdi et al. 2018)."""
+    distances, pool, chosen = squared_distances(updates).cpu(), list(range(len(updates))), []
+    for _ in range(len(updates) - 2 * f):
+        chosen.append(pool.pop(int(_scores(distances[pool][:, pool], f).argmin())))
+    kept = len(chosen) - 2 * f
+
+    def near_median(values: Values) -> Values:
+        # The nearest values lie side by side. They begin past each that is farther than its rival above.
+        middle = values[:, (len(chosen) - 1) // 2] / 2 + values[:, len(chosen) // 2] / 2
+        start = np.zeros(len(values), np.int64)
+        for low in range(2 * f):
+            start += values[:, low] / 2 + values[:, low + kept] / 2 < middle
+        windows = np.lib.stride_tricks.sliding_window_view(values.ravel(), kept)
+        return mean_of(windows[start + np.arange(0, values.size, len(chosen))])
+
+    return from_sorted(updates, near_median, chosen)
 
 
 def krum_scores(updates: Tensor, f: int) -> Tensor:
     """Each update's sum of squared distances to its n - f - 2 nearest others."""
-    distances = squared_distances(updates).fill_diagonal_(torch.inf)
-    return distances.topk(len(updates) - f - 2, largest=False).values.sum(dim=1)
+    return _scores(squared_distances(updates), f)
 
 
-def squared_distances(updates: Tensor) -> Tensor:
-    # In float64: a float32 Gram matrix loses close distances, and overflows on one huge update.
-    gram = updates.new_zeros((len(updates), len(updates)), dtype=torch.float64)
-    for block in updates.split(max(256, BLOCK // len(updates)), dim=1):
-        wide = block.double()
-        gram.addmm_(wide, wide.T)
-    squares = gram.diagonal()
-    return (squares[:, None] + squares - 2 * gram).nan_to_num_(nan=torch.inf, posinf=torch.inf).clamp_(min=0)
+def _scores(distances: Tensor, f: int) -> Tensor:
+    """Bulyan's pool shrinks below what Krum needs, and then one neighbour counts."""
+    nearest = max(1, len(distances) - f - 2)
+    return distances.fill_diagonal_(torch.inf).topk(nearest, largest=False).values.sum(dim=1)

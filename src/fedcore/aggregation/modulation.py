@@ -10,11 +10,12 @@ from fedcore.errors import BadUpdate, Diverged
 from fedcore.pieces import NonNegative, Slot, Stateful
 
 UNSTABLE = 2.5  # times the loss that is to be expected
+DOUBTFUL = 1.5  # enough, while no rate has worked yet: one that is just too high does lasting harm
 FEWEST_VOTES = 3
 BACK_OFF = 4
 LOWEST_RATE = 1e-9
 MEMORY = 0.9
-LUCK = 1.5  # a rise of up to this factor comes from who happens to be in the cohort
+LUCK = 2.5  # a rise of up to this factor comes from who happens to be in the cohort
 
 
 class Modulation(Stateful):
@@ -69,7 +70,9 @@ class Variance(Modulation):
         expected = max(metrics.get("first_loss", 0), self.recall("untrained", 0), self.recall("peak_loss", 0))
         if metrics.get("loss", 0) > UNSTABLE * expected > 0:
             raise Diverged(f"its loss rose to {metrics['loss']:.3g} as it trained")
-        self._unstable[update.site] = metrics.get("peak_loss", 0) > UNSTABLE * expected > 0
+        is_searching = "ceiling" in self.state and "untrained" not in self.state
+        limit = DOUBTFUL if is_searching else UNSTABLE
+        self._unstable[update.site] = metrics.get("peak_loss", 0) > limit * expected > 0
         self._sum = self._sum or RunningSum(update.delta)
         self._sum.add(update.delta, 1)
         self._squares.append(length(update.delta) ** 2)

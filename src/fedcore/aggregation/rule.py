@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
@@ -66,10 +67,7 @@ class CohortAggregator(Aggregator):
 
 
 class MatrixRule(CohortAggregator):
-    """Applies a rule to the trainable entries, ignoring the row counts that sites claim.
-
-    Buffers take the median, so that a site that the rule shuts out cannot spoil those instead.
-    """
+    """Applies a rule to the trainable entries, ignoring the row counts that sites claim."""
 
     def __init__(self, rule: partial[Tensor]) -> None:
         super().__init__()
@@ -78,21 +76,31 @@ class MatrixRule(CohortAggregator):
             self.minimum = fewest(**rule.keywords)
 
     def combine(self, updates: list[Update]) -> Aggregate:
-        statistics = torch.stack([update.statistics for update in updates])
-        counters = torch.stack([update.counters for update in updates])
-        matrix = allocate(updates[0].delta.dtype, len(updates), len(updates[0].delta))
-        for row in matrix:
-            update = updates.pop(0)  # frees each update as its row fills
-            torch.mul(update.delta, update.discount, out=row)
+        matrix = stacked(updates)
         delta = torch.as_tensor(self._rule(matrix), dtype=matrix.dtype)
         if delta.shape != matrix.shape[1:]:
             raise FedcoreError(
                 f"The aggregator was given {list(matrix.shape)} and returned {list(delta.shape)}. "
                 f"It must return one value for each column: [{matrix.shape[1]}]."
             )
-        # The mean of the two middle values; torch.median alone gives the lower.
-        middle = _lower_median(statistics) / 2 - _lower_median(-statistics) / 2
-        return Aggregate(delta, middle, _lower_median(counters))
+        return with_median_buffers(delta, updates)
+
+
+def stacked(updates: list[Update]) -> Tensor:
+    """The discounted updates as rows. Each in the list is replaced by its row, which frees its own memory."""
+    matrix = allocate(updates[0].delta.dtype, len(updates), len(updates[0].delta))
+    for place, row in enumerate(matrix):
+        torch.mul(updates[place].delta, updates[place].discount, out=row)
+        updates[place] = replace(updates[place], delta=row, discount=1.0)
+    return matrix
+
+
+def with_median_buffers(delta: Tensor, updates: list[Update]) -> Aggregate:
+    """So that a site that the rule shuts out cannot spoil the buffers instead."""
+    statistics = torch.stack([update.statistics for update in updates])
+    # The mean of the two middle values; torch.median alone gives the lower.
+    middle = _lower_median(statistics) / 2 - _lower_median(-statistics) / 2
+    return Aggregate(delta, middle, _lower_median(torch.stack([update.counters for update in updates])))
 
 
 def _lower_median(rows: Tensor) -> Tensor:

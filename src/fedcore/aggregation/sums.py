@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from fedcore.aggregation.base import Aggregate, Update
+from fedcore.aggregation.blocks import BLOCK
 from fedcore.layout import allocate
-
-BLOCK = 1 << 17  # values converted at a time: few enough to stay in the processor's cache
 
 
 def length(values: Tensor) -> float:

@@ -98,7 +98,7 @@ class SimulationDisplay(RunDisplay):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job, lambda _: [], quiet_joins=True)
-        self._next_line = {"round": 0.0, "rejected": 0.0, "unchanged": 0.0}
+        self._next_line = {"round": 0.0, "rejected": 0.0, "unchanged": 0.0, "quarantined": 0.0}
 
     def show(self, event: Mapping[str, Any]) -> None:
         kind = event["event"]

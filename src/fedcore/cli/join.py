@@ -24,6 +24,12 @@ from fedcore.text import printable
 @click.option("--local", metavar="FILE.py:name", help="This site's copy of the job's local rule.")
 @click.option("--partition", metavar="FILE.py:name", help="This site's copy of the job's partition.")
 @click.option("--device", help="auto, cpu, cuda or cuda:N.  [default: as in the job]")
+@click.option(
+    "--resources", metavar="KEY=X,...", help="For selectors: speed, bandwidth, memory, battery, cost."
+)
+@click.option(
+    "--share-rows", is_flag=True, help="Let the server have raw training rows, for --selector hybrid."
+)
 @click.option("--out", type=PATH, help="Where this site's folder for the run goes.  [default: runs]")
 @click.option(
     "--give-up", type=click.FloatRange(0), metavar="SECONDS", help="Stop after this long without a server."
@@ -37,6 +43,8 @@ def join(
     server_name: str | None,
     certs: Path,
     check: bool,
+    resources: str | None,
+    share_rows: bool,
     out: Path | None,
     give_up: float | None,
     **own: str | None,
@@ -45,7 +53,7 @@ def join(
 
     It waits for the server, reconnects by itself, and ends with a copy of the final model.
     """
-    from fedcore.client.choices import SiteChoices, pick_device
+    from fedcore.client.choices import Offer, SiteChoices, declared, pick_device
     from fedcore.client.own_data import own_holding
     from fedcore.data.loading import path_in
     from fedcore.launch.check import check as check_route
@@ -56,6 +64,7 @@ def join(
     from fedcore.net.link import Link
     from fedcore.tables import Reading
 
+    offer = Offer(resources=declared(resources), shares_rows=share_rows)
     if data:
         path_in(data)
     route = Route.find(site, certs, server, server_name)
@@ -74,7 +83,9 @@ def join(
 
     hold = partial(own_holding, route.site, data, Reading(encoding=encoding, sheet=sheet))
     with PlainDisplay() as display:
-        member = BuiltInSite(Link(route, give_up), SiteChoices(**own), hold, out, on_ready=on_ready)
+        member = BuiltInSite(
+            Link(route, give_up), SiteChoices(**own), hold, out, on_ready=on_ready, offer=offer
+        )
         try:
             member.take_part()
         except KeyboardInterrupt:

@@ -24,6 +24,8 @@ STATES = {
     "late": "late",
     "overdue": "not answering",
     "rejected": "rejected",
+    "quarantined": "quarantined",
+    "released": "online",
     "refused": "refused",
     "dropped": "offline",
     "left": "left",

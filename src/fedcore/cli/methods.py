@@ -12,7 +12,7 @@ from fedcore.text import flag
 @click.command()
 def methods() -> None:
     """List every method and piece, with its parameters' defaults and its paper."""
-    from fedcore.aggregation import AGGREGATORS, MODULATIONS, SERVER_STEPS, STALENESS
+    from fedcore.aggregation import AGGREGATORS, FRONTS, MODULATIONS, SERVER_STEPS, STALENESS
     from fedcore.attacks import ATTACKS
     from fedcore.data import DATASETS, PARTITIONS
     from fedcore.models import MODELS
@@ -25,7 +25,15 @@ def methods() -> None:
         for name, preset in METHODS.items()
     ]
     _section("method", presets)
-    slots: list[Slot[Any]] = [AGGREGATORS, SERVER_STEPS, STALENESS, MODULATIONS, SELECTORS, LOCAL_RULES]
+    slots: list[Slot[Any]] = [
+        AGGREGATORS,
+        FRONTS,
+        SERVER_STEPS,
+        STALENESS,
+        MODULATIONS,
+        SELECTORS,
+        LOCAL_RULES,
+    ]
     for slot in [*slots, MODELS, DATASETS, PARTITIONS, SPEEDS, BANDWIDTHS, AVAILABILITIES, ATTACKS]:
         rows = []
         for name, source in sorted(slot.pieces.items()):
@@ -36,7 +44,7 @@ def methods() -> None:
             )
             summary = (inspect.getdoc(source) or "").partition("\n")[0]
             rows.append([f"{name}:{settings}" if settings else name, summary])
-        _section(slot.option, rows)
+        _section(slot.option + " STEP+RULE" * (slot is FRONTS), rows)
 
 
 def _section(option: str, rows: list[list[str]]) -> None:

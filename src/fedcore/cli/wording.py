@@ -64,6 +64,10 @@ def describe_trouble(event: Mapping[str, Any]) -> str | None:
             return f"The update of site {site} took {event['seconds']:.1f} s and came too late to count."
         case "slowed":
             return f"Training diverged, so the learning rate is now {event['rate']:.3g} times the job's."
+        case "quarantined":
+            return f"Site {site} is quarantined until round {event['until']}: {reason}."
+        case "released":
+            return f"Site {site} is out of quarantine, on probation."
         case "unchanged":
             return f"The model is unchanged: {reason}."
         case "unscored":
@@ -103,5 +107,7 @@ def describe_result(summary: Mapping[str, Any]) -> str:
             )
     if (importance := summary.get("importance")) and summary["features"]:
         lines.insert(1, f"Strongest features: {', '.join(list(importance)[:5])}.")
+    if quarantined := summary.get("quarantined"):
+        lines.insert(1, f"Quarantined at some time: {sites_named(quarantined)}.")
     files = "model, the summary and report.html" if summary["job"].get("report") else "model and the summary"
     return "\n".join(map(printable, [*lines[:12], f"The {files} are in {summary['folder']}"]))

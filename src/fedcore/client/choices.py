@@ -1,14 +1,17 @@
 """What a site decides for itself, whatever the server says."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, get_args
 
 import torch
 
 from fedcore.errors import Refused
 from fedcore.job import EXTERNAL, SITE_CODE, Job
+from fedcore.messages import Resource
 from fedcore.pieces import names_a_file
-from fedcore.text import flag
+from fedcore.text import flag, suggest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +37,32 @@ class SiteChoices:
                     f"Get that file, read it, and join with {flag(option)} and its path here."
                 )
         return job.model_copy(update={"attack": None} | own)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Offer:
+    """What a site tells of itself when it is ready."""
+
+    resources: Mapping[Resource, float] = field(default_factory=dict)
+    shares_rows: bool = False
+
+
+def declared(resources: str | Mapping[str, Any] | None) -> dict[Resource, float]:
+    """From a mapping, or from text such as `memory=8,battery=0.6`."""
+    if isinstance(resources, str):
+        resources = dict(pair.partition("=")[::2] for pair in resources.split(",") if pair.strip())
+    found: dict[Any, float] = {}
+    for key, value in (resources or {}).items():
+        if (name := key.strip().lower()) not in get_args(Resource):
+            raise Refused(f"There is no resource '{name}'. {suggest(name, get_args(Resource))}")
+        most = 1 if name == "battery" else 1e12
+        try:
+            found[name] = float(value)
+        except (TypeError, ValueError):
+            found[name] = -1
+        if not 0 <= found[name] <= most:
+            raise Refused(f"The resource {name} must be a number from 0 to {most:g}, as in {name}=0.5.")
+    return found
 
 
 def pick_device(name: str) -> torch.device:

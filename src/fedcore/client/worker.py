@@ -4,9 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
+
 from fedcore.attacks import attack_of
 from fedcore.client.choices import pick_device
 from fedcore.data import Holding, Rows
+from fedcore.errors import FedcoreError
 from fedcore.explain.sums import explanation_sums
 from fedcore.job import Job
 from fedcore.layout import Tensors, allocate_all
@@ -15,10 +18,11 @@ from fedcore.models import Binding, build_model
 from fedcore.models.activity import note_step
 from fedcore.preparation import Preparation
 from fedcore.preparing.encoding import encode_holding
+from fedcore.preparing.moments import FEWEST_VALUES
 from fedcore.randomness import TORCH_GENERATOR, derive_seed, generator
 from fedcore.training import LOCAL_RULES
 from fedcore.training.evaluation import outputs_for
-from fedcore.training.loop import train
+from fedcore.training.loop import shuffles, train
 from fedcore.training.objectives import RowByRow, objective_for
 from fedcore.training.recipe import Effort, Recipe
 from fedcore.training.stacked import SEGMENT, Held, Stack, dense_layers
@@ -34,6 +38,7 @@ class Member(NamedTuple):
     validation: Rows
     test: Rows
     attacks: bool
+    shares_rows: bool
 
 
 class Order(NamedTuple):
@@ -67,12 +72,14 @@ class Worker:
         """Whether sites that have one recipe can train together, and other threads beside them."""
         return self._layers is not None
 
-    def enrol(self, name: str, holding: Holding, *, attacks: bool = False) -> Member:
+    def enrol(
+        self, name: str, holding: Holding, *, attacks: bool = False, shares_rows: bool = False
+    ) -> Member:
         train, *others = encode_holding(holding, self.preparation, generator(self.job.seed, "sample", name))
         if attacks:
             train = self._attack.poison(train, self.preparation, derive_seed(self.job.seed, "poison", name))
         train, validation, test = (rows.for_model(self._model) for rows in (train, *others))
-        return Member(name, train, validation, test, attacks)
+        return Member(name, train, validation, test, attacks, shares_rows)
 
     def recipe(self, task: Task, examples: int) -> Recipe:
         all_rows = self.preparation.rows or examples * self.job.clients
@@ -93,8 +100,40 @@ class Worker:
                 "train": partial(self._train, stop=stop),
                 "evaluate": self._evaluate,
                 "explain": self._explain,
+                "probe": self._probe,
+                "labels": self._count_labels,
+                "rows": self._share_rows,
             }
             return [work[order.task.kind](order) for order in orders]
+
+    def _probe(self, order: Order) -> Outcome:
+        self.load(order.weights, order.state)
+        rows = order.member.train
+        (batch,) = shuffles(len(rows), 1, self._seed(order) ^ order.task.round)
+        batch = batch[: order.task.rows and max(order.task.rows, FEWEST_VALUES)]
+        outputs = outputs_for(self._model, rows, self.preparation.outputs, batch)
+        loss = float(self._objective.loss(outputs, rows.labels.cpu()[batch]))
+        return Outcome(Reply(task=order.task.id, metrics={"loss": loss}), {}, order.state)
+
+    def _count_labels(self, order: Order) -> Outcome:
+        labels = order.member.train.labels.cpu()
+        counts = labels[: None if len(labels) >= FEWEST_VALUES else 0].bincount(
+            minlength=self.preparation.outputs
+        )
+        return Outcome(Reply(task=order.task.id), {"counts": counts}, order.state)
+
+    def _share_rows(self, order: Order) -> Outcome:
+        if not order.member.shares_rows:
+            raise FedcoreError(
+                "the server asked for raw rows, and this site has not joined with --share-rows"
+            )
+        rows = order.member.train
+        chosen = [
+            (rows.labels == label).nonzero()[:count, 0] for label, count in enumerate(order.task.wanted)
+        ]
+        return Outcome(
+            Reply(task=order.task.id), {"inputs": rows.features(torch.cat(chosen)).float().cpu()}, order.state
+        )
 
     def _explain(self, order: Order) -> Outcome:
         self.load(order.weights, order.state)
@@ -160,7 +199,7 @@ class Worker:
         before: Validation | None,
         after: Validation | None,
     ) -> Outcome:
-        metrics = {"loss": effort.loss, "first_loss": effort.first_loss, "peak_loss": effort.peak_loss}
+        metrics = {name: value for name, value in effort._asdict().items() if name != "rows"}
         examples = len(order.member.train)
         work = min(order.task.work, effort.rows / max(1, examples * self.job.epochs))
         if after and after.rows:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedcore.attacks import attack_of
-from fedcore.client.choices import SiteChoices
+from fedcore.client.choices import Offer, SiteChoices
 from fedcore.data import Holding
 from fedcore.data.population import Population
 from fedcore.errors import FedcoreError, Refused
@@ -40,6 +40,7 @@ class _Member(NamedTuple):
     holding: Holding
     device: Device
     attacks: bool
+    offer: Offer
 
 
 def check_job(job: Job) -> None:
@@ -66,7 +67,13 @@ def bench(
 
     def start(first: int, address: Address, folder: Path) -> None:
         group = [
-            _Member(sites[share], population.as_trained(share), devices[share], share in attackers)
+            _Member(
+                sites[share],
+                population.as_trained(share),
+                devices[share],
+                share in attackers,
+                devices.offer(share),
+            )
             for share in range(first, job.clients, count)
         ]
         process = CONTEXT.Process(target=_host_sites, args=(job, group, address, certs, folder, errors))
@@ -107,10 +114,12 @@ def _host_sites(
     allow_open_files(2 * len(members) + 256)
     choices = SiteChoices(model=job.model, local=job.local, partition=job.partition, attack=job.attack)
 
-    def take_part(site: str, holding: Holding, device: Device, attacks: bool) -> None:
+    def take_part(site: str, holding: Holding, device: Device, attacks: bool, offer: Offer) -> None:
         try:
             link = Link(Route(site, certs, address, address.host))
-            BuiltInSite(link, choices, lambda *_: holding, folder, device=device, attacks=attacks).take_part()
+            BuiltInSite(
+                link, choices, lambda *_: holding, folder, device=device, attacks=attacks, offer=offer
+            ).take_part()
         except Refused as error:
             errors.put(Refused(f"Site {site}: {error}"[:2000]))
         except Exception as error:

@@ -3,18 +3,21 @@
 import operator
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, SupportsFloat
 
 from torch import Tensor, nn
 
+from fedcore.client.choices import Offer, declared
 from fedcore.client.memory import SiteMemory
+from fedcore.client.outbox import Outbox
 from fedcore.errors import FedcoreError, Refused
 from fedcore.job import EXTERNAL, Job
 from fedcore.launch.participation import leave, report_failure, site_folder, tasks
-from fedcore.messages import MAX_METRIC_NAME, MAX_METRICS, Reply, Task, Welcome
+from fedcore.layout import allocate_all
+from fedcore.messages import MAX_METRIC_NAME, MAX_METRICS, MOST_WORK, Reply, Task, Welcome
 from fedcore.models import Binding
 from fedcore.net.dialling import Route
 from fedcore.net.link import Link
@@ -31,17 +34,22 @@ class TrainingTask:
         self.rate = task.rate  # the server's factor on the learning rate
         self.lr = learning_rate(job, task.round, task.rate)
         self.epochs = job.epochs * task.work
-        self.seconds = task.seconds  # with --partial-work and --deadline: how long to train at most
+        self.seconds = task.seconds  # if the server sets a limit: how long to train at most
+        self.work = 1.0  # what the loop did, as a multiple of job.epochs
         self.examples = examples
         # Yours to fill, such as with an optimiser's state. It stays at this site, survives a restart,
         # and always comes back as it was after the last update that counted.
         self.state = state
         self.metrics: dict[str, float] = {}
 
-    def report(self, *, examples: int | None = None, **metrics: SupportsFloat) -> None:
+    def report(
+        self, *, examples: int | None = None, epochs: float | None = None, **metrics: SupportsFloat
+    ) -> None:
         """Send numbers with the update. `loss` and `accuracy` (from 0 to 1) are shown at the server."""
         if examples is not None:
             self.examples = _whole_number(examples)
+        if epochs is not None:
+            self.work = min(max(0.0, epochs / self.job.epochs), MOST_WORK)
         for name, value in metrics.items():
             try:
                 self.metrics[name] = float(value.detach() if isinstance(value, Tensor) else value)
@@ -57,10 +65,16 @@ class Rounds:
     """The tasks of one run. After the last, the model holds the final weights."""
 
     def __init__(
-        self, binding: Binding, examples: int, route: Route, out: Path | None, give_up: float | None
+        self,
+        binding: Binding,
+        examples: int,
+        route: Route,
+        out: Path | None,
+        give_up: float | None,
+        offer: Offer,
     ) -> None:
         self._binding, self._examples, self._out = binding, examples, out
-        self._route, self._give_up = route, give_up
+        self._route, self._give_up, self._offer = route, give_up, offer
         self._link: Link | None = None
         self._in_hand: Task | None = None
 
@@ -94,7 +108,8 @@ class Rounds:
         return self._binding, self._examples
 
     def _train(self, link: Link) -> Iterator[TrainingTask]:
-        for task, weights in tasks(link, self._prepare):
+        outbox = Outbox()
+        for task, weights in tasks(link, self._prepare, self._offer, outbox):
             if task.kind == "finish":
                 self._binding.load(weights)
                 return
@@ -107,14 +122,18 @@ class Rounds:
             turn = TrainingTask(task, self._job, self._examples, self._memory.recall(task))
             began = time.monotonic()
             yield turn
-            self._binding.dump(into=weights)
+            layout = self._binding.layout
+            trained = self._binding.dump(
+                into=allocate_all(layout.moving) if outbox.needs_start(task) else weights
+            )
             self._memory.file(task, turn.state)
             seconds = time.monotonic() - began
-            link.answer(
-                Reply(task=task.id, examples=turn.examples, metrics=turn.metrics, seconds=seconds), weights
+            reply = Reply(
+                task=task.id, examples=turn.examples, metrics=turn.metrics, seconds=seconds, work=turn.work
             )
+            link.answer(*outbox.pack(task, reply, trained, weights, layout))
             self._in_hand = None
-            del weights
+            del weights, trained
 
 
 def join(
@@ -127,6 +146,7 @@ def join(
     server_name: str | None = None,
     out: str | os.PathLike[str] | None = None,
     give_up: float | None = None,
+    resources: Mapping[str, float] | None = None,
 ) -> Rounds:
     """Join a server started with `fedcore serve --model external`.
 
@@ -144,12 +164,20 @@ def join(
         server_name: The name on the server's certificate, if it is not the host in `server`.
         out: Where `task.state` is kept. By default under runs/.
         give_up: Raise FedcoreError after this many seconds without a server. By default, keep trying.
+        resources: For selectors: any of speed, bandwidth, memory, battery and cost.
     """
     if not isinstance(model, nn.Module):
         raise Refused(f"join() takes a torch.nn.Module, not {type(model).__name__}.")
     binding, examples = Binding(model), _whole_number(examples)
     route = Route.find(id, Path(certs), server, server_name)
-    return Rounds(binding, examples, route, None if out is None else Path(out), give_up)
+    return Rounds(
+        binding,
+        examples,
+        route,
+        None if out is None else Path(out),
+        give_up,
+        Offer(resources=declared(resources)),
+    )
 
 
 def _whole_number(examples: int) -> int:

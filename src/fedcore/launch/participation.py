@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from fedcore.client.choices import Offer
+from fedcore.client.outbox import Outbox
 from fedcore.client.redaction import for_the_server
 from fedcore.errors import FedcoreError
 from fedcore.layout import Tensors
@@ -21,7 +23,7 @@ def site_folder(out: Path | None, site: str, welcome: Welcome) -> Path:
 
 
 def tasks(
-    link: Link, prepare: Callable[[Welcome], tuple[Binding, int] | Findings]
+    link: Link, prepare: Callable[[Welcome], tuple[Binding, int] | Findings], offer: Offer, outbox: Outbox
 ) -> Iterator[tuple[Task, Tensors]]:
     """Yield the training and evaluation tasks, and last the one with the final weights.
 
@@ -44,7 +46,11 @@ def tasks(
                 continue
             (binding, examples), prepared_for = prepared, message
             ready = Ready(
-                entries=binding.layout.entries, frozen_digest=binding.frozen_digest(), examples=examples
+                entries=binding.layout.entries,
+                frozen_digest=binding.frozen_digest(),
+                examples=examples,
+                resources=dict(offer.resources),
+                shares_rows=offer.shares_rows,
             )
             link.ready(Readiness(message, ready, binding.layout, binding.changes))
             logger.info("Joined %s as site %s, with %s rows.", link.route.address, link.route.site, examples)
@@ -54,6 +60,8 @@ def tasks(
             binding.load(tensors)
         elif isinstance(message, Task) and message.kind == "upload":
             link.answer(Reply(task=message.id), binding.dump_whole())
+        elif isinstance(message, Task) and message.kind == "fetch":
+            link.answer(*outbox.fetch(message))
         elif isinstance(message, Task):
             worked = True
             yield message, tensors

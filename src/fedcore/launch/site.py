@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from fedcore.client.choices import SiteChoices
+from fedcore.client.choices import Offer, SiteChoices
 from fedcore.client.memory import SiteMemory
+from fedcore.client.outbox import Outbox
 from fedcore.client.worker import Order, Worker
 from fedcore.data import Holding
 from fedcore.errors import FedcoreError, ProtocolError
@@ -41,16 +42,18 @@ class BuiltInSite:
         on_ready: Callable[[Welcome], None] = lambda _: None,
         device: Device | None = None,
         attacks: bool = False,
+        offer: Offer | None = None,
     ) -> None:
         """In an experiment, the site is at least as slow as `device`, and may be an attacker."""
         self._link, self._choices, self._hold, self._out = link, choices, hold, out
         self._on_ready, self._device, self._attacks = on_ready, device or Device(0), attacks
         self._held: tuple[object, Holding] | None = None
+        self._offer, self._outbox = offer or Offer(), Outbox()
         self._failures = 0
 
     def take_part(self) -> None:
         try:
-            for task, weights in tasks(self._link, self._prepare):
+            for task, weights in tasks(self._link, self._prepare, self._offer, self._outbox):
                 self._work(task, weights)
                 del weights
         except BaseException as error:
@@ -85,7 +88,9 @@ class BuiltInSite:
         self._on_ready(welcome)
         self._memory = SiteMemory(site_folder(self._out, site, welcome))
         self._welcome, self._worker = welcome, Worker(job, welcome.preparation)
-        self._member = self._worker.enrol(site, holding, attacks=self._attacks)
+        self._member = self._worker.enrol(
+            site, holding, attacks=self._attacks, shares_rows=self._offer.shares_rows
+        )
         return self._worker.binding, len(self._member.train)
 
     def _work(self, task: Task, weights: Tensors) -> None:
@@ -93,7 +98,7 @@ class BuiltInSite:
         state, seconds = self._memory.recall(task), 0.0
         if task.kind == "finish":
             return self._worker.load(weights, state)
-        if task.kind == "train":
+        if task.kind in ("train", "probe"):
             task, seconds, fraction = self._device.attempt(
                 task, link.route.site, len(self._member.train), job
             )
@@ -108,7 +113,7 @@ class BuiltInSite:
             )
             if task.kind == "train":
                 self._memory.file(task, state)
-            elif state:  # no other machine has this model
+            elif state and task.kind == "evaluate":  # no other machine has this model
                 self.save_model()
         except Exception as error:
             report_failure(link, task, error)
@@ -119,11 +124,12 @@ class BuiltInSite:
             logger.warning("%s", problem)
             return
         self._failures = 0
+        link.wait_for_mail(began + seconds - time.monotonic())
         if task.kind == "train":
-            link.wait_for_mail(began + seconds - time.monotonic())
             scores = "".join(
                 f"  {name} {value:.3f}" for name, value in reply.metrics.items() if name in SHOWN
             )
             logger.info("round %d/%d%s", task.round, job.rounds, scores)
         if not link.has_mail():  # otherwise training was cut short
-            link.answer(reply.model_copy(update={"seconds": time.monotonic() - began}), tensors)
+            reply = reply.model_copy(update={"seconds": time.monotonic() - began})
+            link.answer(*self._outbox.pack(task, reply, tensors, weights, self._worker.binding.layout))

@@ -17,6 +17,7 @@ from fedcore.errors import FedcoreError, ProtocolError, Refused
 from fedcore.identity.credentials import Credentials
 from fedcore.layout import Layout, Tensors, allocate_all
 from fedcore.messages import (
+    WITHOUT_WEIGHTS,
     Failure,
     Findings,
     Frozen,
@@ -264,6 +265,6 @@ def _tensors_due(message: Message, prepared: Readiness | None) -> Specs:
     """The site's own model decides what it will allocate, never the server's word."""
     if prepared and isinstance(message, Frozen):
         return prepared.layout.frozen
-    if prepared and isinstance(message, Task) and message.kind != "upload":
+    if prepared and isinstance(message, Task) and message.kind not in WITHOUT_WEIGHTS:
         return prepared.layout.moving
     return {}

@@ -87,7 +87,7 @@ class Peer:
     async def _read_reply(self, reply: Reply, specs: Specs, arrive: Callable[[Arrival], None]) -> None:
         fault: str | None = "it was not asked for"
         if self._expected and self._expected[0] == reply.task:
-            fault = mismatch(self._expected[1], specs)
+            fault = mismatch({} if reply.withheld else self._expected[1], specs)
             self._expected = None
         if fault:
             arrive(

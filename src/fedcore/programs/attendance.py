@@ -93,6 +93,7 @@ class Attendance:
         self.latest = site_id
         self._log("joined", site=site_id, examples=ready.examples, updates=site.updates, again=site.joined)
         site.examples, site.joined = ready.examples, True
+        site.resources, site.shares_rows = {str(k): v for k, v in ready.resources.items()}, ready.shares_rows
         self._roster.set_left(site, False)
         return True
 

@@ -6,19 +6,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
+from fedcore.aggregation import Aggregate
 from fedcore.errors import BadUpdate
+from fedcore.messages import Task
+from fedcore.programs.casting import Casting
 from fedcore.programs.dispatcher import Answer, Assignment
 from fedcore.programs.global_model import GlobalModel
 from fedcore.programs.intake import HOPELESS_AFTER, Accepted, Hopeless, Intake
+from fedcore.programs.quarantine import apply_standings, release_those_due
 from fedcore.programs.run import Run
 from fedcore.programs.scoreboard import Scoreboard
 from fedcore.programs.watch import Watch
-from fedcore.randomness import generator
-from fedcore.selection import Site
 from fedcore.text import listing, plural
 from fedcore.training.recipe import learning_rate
-
-TRAINING_SHARE = 0.8
 
 
 @dataclass
@@ -30,8 +30,14 @@ class Window:
     quorum: int  # answers, usable or not, without which it stays open
     accepted: list[Accepted] = field(default_factory=list)
     answered: list[str] = field(default_factory=list)
+    offers: dict[str, Assignment] = field(default_factory=dict)  # whose updates wait at their sites
+    cohort: int | None = None  # if the selector chose fewer than it could have
     draws: int = 0
     expired: bool = False
+
+    @property
+    def size(self) -> int:
+        return len(self.accepted) + len(self.offers)
 
 
 class Coordinator:
@@ -42,13 +48,14 @@ class Coordinator:
         self._intake = Intake(run)
         self._scoreboard = Scoreboard(run.score_name, trust_reports=run.preparation is None)
         self._watch = Watch(run)
-        self._last_rate = 1.0
+        self._casting = Casting(run)
         self._round_began = run.seconds()
 
     async def train(self) -> None:
         while self._progress.rounds < self._job.rounds:
             window = self._open_window()
             await self._fill(window)
+            await self._fetch(window)
             await self._aggregate(window)
             await self._count_rounds()
 
@@ -59,20 +66,23 @@ class Coordinator:
             capacity = min(capacity, max(pace.minimum, remaining))
         return Window(self._port.now() + pace.deadline, capacity, self._quorum())
 
-    def _quorum(self) -> int:
+    def _quorum(self, cohort: int | None = None) -> int:
         if not self._pace.barrier or self._job.quorum:
             return self._pace.minimum
         # Half, so that a few sites cannot finish the run among themselves during the others' outage.
-        half = math.ceil(self._run.cohort / 2)
+        half = math.ceil(min(cohort or math.inf, self._run.cohort) / 2)
         return int(min(self._pace.buffer, max(self._pace.minimum, half)))
 
     async def _fill(self, window: Window) -> None:
-        while len(window.accepted) < window.capacity:
+        while window.size < window.capacity:
+            if answer := self._casting.deferred():
+                await self._take(answer, window)
+                continue
             if not self._dispatcher.awaited:
-                window.quorum = self._quorum()  # sites may have left
-            self._hand_out(window)
+                window.quorum = self._quorum(window.cohort)  # sites may have left
+            await self._hand_out(window)
             quorate = len(window.answered) >= window.quorum
-            usable = len(window.accepted) >= self._pace.minimum
+            usable = window.size >= self._pace.minimum
             if quorate and (not self._dispatcher.awaited or (window.expired and usable)):
                 return
             self._watch.check(window.quorum, len(window.answered))
@@ -81,44 +91,28 @@ class Coordinator:
                 await self._take(answer, window)
             del answer  # or its tensors would stay in memory during the next wait
             window.expired = window.expired or self._port.is_past(window.closes_at)
-            if window.expired and not window.accepted and not self._pace.barrier:  # skip an empty period
+            if window.expired and not window.size and not self._pace.barrier:  # skip an empty period
                 window.closes_at, window.expired = self._port.now() + self._pace.deadline, False
 
-    def _hand_out(self, window: Window) -> None:
-        pace, dispatcher, model = self._pace, self._dispatcher, self._run.model
+    async def _hand_out(self, window: Window) -> None:
+        pace, dispatcher = self._pace, self._dispatcher
         wanted = pace.concurrency
         if pace.barrier and window.draws:  # the cohort is out: only make up for those it lost
-            wanted = max(window.quorum - len(window.answered), pace.minimum - len(window.accepted))
+            wanted = max(window.quorum - len(window.answered), pace.minimum - window.size)
         count = int(min(wanted - len(dispatcher.awaited), len(dispatcher.free)))
-        if count <= 0:
+        if count <= 0 or not (given := await self._casting.hand_out(count, window.draws)):
             return
-        patience = max(self._job.patience, (self._job.deadline or 0) if pace.barrier else 0)
-        rate = self._last_rate = self._plan.modulation.rate
-        for site in self._choose(count, window.draws):
-            task = self._run.new_task("train", site, rate=rate, seconds=self._time_to_train(site))
-            site.turns += 1
-            dispatcher.assign(Assignment(site, task, model.segments, model.layout.moving, patience))
+        if pace.barrier and not window.draws:
+            window.cohort = given if given < count else None
+            window.quorum, window.closes_at = self._quorum(window.cohort), self._port.now() + pace.deadline
         window.draws += 1
-
-    def _time_to_train(self, site: Site) -> float | None:
-        """With partial work: the deadline, less a margin and what the site's transfers took last time."""
-        if not (self._job.partial_work and self._pace.barrier and self._job.deadline):
-            return None
-        return max(0.0, TRAINING_SHARE * self._job.deadline - site.transfer_seconds)
-
-    def _choose(self, count: int, draw: int) -> list[Site]:
-        free = self._dispatcher.free
-        random = generator(self._job.seed, "select", self._progress.rounds, self._run.model.version, draw)
-        with self._plan.blame("selector"):
-            chosen = list(self._plan.selector.choose(free, count, random))
-            if len(chosen) != count or len({site.id for site in chosen if site.id in free.ids}) != count:
-                raise ValueError(f"it must return {count} different candidates")
-        return chosen
 
     async def _take(self, answer: Answer, window: Window) -> None:
         run, site, assignment = self._run, answer.site, answer.assignment
         if assignment is None:
             run.reject(site, answer.fault or "")
+            return
+        if assignment.task.kind != "train":  # a question, answered after we had stopped waiting
             return
         self._watch.heard()
         staleness = run.model.version - assignment.task.version
@@ -127,8 +121,11 @@ class Coordinator:
             spare = self._pace.barrier and self._pace.buffer < math.inf  # over-selection expects stragglers
             run.log("late", site=site.id, staleness=staleness, spare=spare, **run.span_of(assignment))
             return
-        if accepted := await self._intake.take(answer, assignment):
-            window.accepted.append(accepted)
+        if taken := await self._intake.take(answer, assignment):
+            if isinstance(taken, Accepted):
+                window.accepted.append(taken)
+            else:
+                window.offers[site.id] = taken
             self._scoreboard.record(site, answer.reply.validation)
         elif assignment.expired or not self._pace.barrier:
             self._dispatcher.hold(site.id, self._intake.rest_seconds(site))
@@ -136,10 +133,16 @@ class Coordinator:
         window.answered.append(site.id)
         self._dispatcher.hold(site.id)
 
+    async def _fetch(self, window: Window) -> None:
+        if window.offers:
+            async for answer, assignment in self._casting.fetch(window.offers):
+                if isinstance(taken := await self._intake.take(answer, assignment), Accepted):
+                    window.accepted.append(taken)
+
     async def _aggregate(self, window: Window) -> None:
         run, accepted, missing = self._run, window.accepted, self._dispatcher.awaited
         if self._pace.barrier:
-            if missing and len(accepted) < window.capacity:
+            if missing and window.size < window.capacity:
                 run.log("deadline", round=self._progress.rounds + 1, missing=sorted(missing))
                 for site_id in missing:
                     run.roster.sites[site_id].missed += 1
@@ -150,7 +153,8 @@ class Coordinator:
                 usable = plural(len(accepted), "usable update")
                 raise BadUpdate(f"the round had {usable}, and needs {self._pace.minimum}")
             discount = statistics.fmean(update.discount for update in accepted)
-            run.model, shares = await self._port.compute(partial(self._step, discount))
+            before = run.model.weights.trainable
+            run.model, aggregate = await self._port.compute(partial(self._step, discount))
         except BadUpdate as error:
             run.log("unchanged", reason=str(error))
             self._plan.aggregator.reset()
@@ -161,16 +165,25 @@ class Coordinator:
                 raise Hopeless(f"{HOPELESS_AFTER} times in a row, {error}.{advice}") from None
         else:
             self._intake.void_windows = 0
-            self._record(accepted, shares)
+            self._record(accepted, aggregate.shares)
+            apply_standings(run, aggregate.standings)
+            with self._plan.blame("selector"):
+                sites = sorted((update.site for update in accepted), key=lambda site: site.id)
+                self._plan.selector.learn(sites, before, run.model.weights.trainable)
         for site_id in window.answered:
             self._dispatcher.release(site_id)
 
-    def _step(self, discount: float) -> tuple[GlobalModel, Mapping[str, float]]:
+    def _step(self, discount: float) -> tuple[GlobalModel, Aggregate]:
+        with self._plan.blame("selector"):
+            task = Task(id=0, kind="train", round=self._progress.rounds + 1, rate=self._casting.rate)
+            own = self._plan.selector.own_update(self._run.model.segments, task)
         with self._plan.blame("aggregator"):
+            if own:
+                self._plan.aggregator.add(own)
             aggregate = self._plan.aggregator.result()
             self._plan.aggregator.reset()
         with self._plan.blame("server_step"):
-            return self._run.model.stepped(aggregate, self._plan.server_step, discount), aggregate.shares
+            return self._run.model.stepped(aggregate, self._plan.server_step, discount), aggregate
 
     def _record(self, accepted: list[Accepted], shares: Mapping[str, float]) -> None:
         """Updates count once they are in the model, so a checkpoint never counts one that it lacks."""
@@ -207,9 +220,12 @@ class Coordinator:
             round=rounds,
             seconds=seconds,
             updates=progress.updates,
-            lr=learning_rate(job, rounds, self._last_rate),
+            lr=learning_rate(job, rounds, self._casting.rate),
             **run.traffic(),
             **scores,
         )
         progress.rounds, self._round_began = rounds, now
+        with self._plan.blame("selector"):
+            self._plan.selector.end_round(rounds, scores.get(run.score_name))
+        release_those_due(run)
         await run.save()

@@ -10,11 +10,10 @@ from typing import NamedTuple
 from fedcore.layout import Tensors
 from fedcore.messages import Failure, Findings, Frozen, Goodbye, Ready, Remind, Reply, Task
 from fedcore.programs.attendance import Attendance, Log
-from fedcore.programs.free import FreeSites
 from fedcore.programs.origin import Origin
 from fedcore.programs.port import Connected, Disconnected, Port, Received
 from fedcore.programs.roster import Roster
-from fedcore.selection import Site
+from fedcore.selection import Candidates, Site
 from fedcore.wire.frames import Specs
 
 SLACK = 4  # a site may take this many times its expected time without any sign of progress
@@ -54,7 +53,7 @@ class Dispatcher:
         self._origin = origin
         self.assignments: dict[str, Assignment] = {}  # at most one for each site
         self.awaited: set[str] = set()  # those of them whose answer we wait for
-        self.free = FreeSites()
+        self.free = Candidates()
         self._held: dict[str, float] = {}
         self._answered: dict[str, int] = {}
         self._withdrawn: dict[str, int] = {}
@@ -89,7 +88,7 @@ class Dispatcher:
         self.awaited.clear()
 
     def refresh(self, site_id: str) -> None:
-        busy = site_id in self.assignments or site_id in self._held
+        busy = site_id in self.assignments or site_id in self._held or site_id in self._roster.quarantined
         if busy or not self._attendance.is_present(site_id):
             self.free.discard(site_id)
         else:

@@ -5,12 +5,16 @@ from collections import Counter
 from typing import NamedTuple
 
 from fedcore.aggregation import Update
+from fedcore.aggregation.sums import length
 from fedcore.errors import BadUpdate, Diverged, FedcoreError
+from fedcore.messages import Task
 from fedcore.pieces import names_a_file
 from fedcore.programs.dispatcher import Answer, Assignment
 from fedcore.programs.roster import most_held_out
 from fedcore.programs.run import Run
 from fedcore.selection import Site
+from fedcore.thinning import restored
+from fedcore.training.recipe import learning_rate
 
 LIGHT_WEIGHTS = 1_000_000  # folding an update this small costs less than handing it to a thread
 HOPELESS_AFTER = 5
@@ -39,20 +43,26 @@ class Intake:
             run.job.aggregator
         )
 
-    async def take(self, answer: Answer, assignment: Assignment) -> Accepted | None:
-        """None means that it was rejected."""
+    async def take(self, answer: Answer, assignment: Assignment) -> Accepted | Assignment | None:
+        """None means that it was rejected, and the assignment that its update waits at the site."""
         run, site, span = self._run, answer.site, self._run.span_of(assignment)
         # No work of a round is accepted before the round before it is durable: a crash repeats one round.
         await run.saved()
+        is_offer = answer.reply.withheld and assignment.task.threshold == math.inf
         try:
-            staleness, discount = await self._fold(answer, assignment)
+            metrics = self._checked_metrics(answer, assignment.task)
+            staleness, discount = (0, 0.0) if is_offer else await self._fold(answer, assignment, metrics)
         except BadUpdate as error:
             if isinstance(error, Diverged):
                 self._note_divergence(site, assignment.task.rate)
+                run.plan.aggregator.rejected(site.id)
             self._reject(site, str(error), span)
             return None
         del self._strikes[site.id]
-        return Accepted(site, answer.reply.task, staleness, discount, span)
+        site.examples, site.metrics = answer.reply.examples, metrics
+        if (sums := answer.reply.validation) and sums.rows and math.isfinite(sums.correct):
+            site.score = sums.correct / sums.rows
+        return assignment if is_offer else Accepted(site, assignment.task.id, staleness, discount, span)
 
     def close(self) -> None:
         """The window's updates are all in. Raises Diverged if the modulation wants them dropped."""
@@ -85,16 +95,23 @@ class Intake:
         """How long to leave a rejected site alone. One that fails at once would otherwise spin."""
         return 0.05 * 2.0 ** min(self._strikes[site.id], 10)
 
-    async def _fold(self, answer: Answer, assignment: Assignment) -> tuple[int, float]:
-        site, reply, model, plan = answer.site, answer.reply, self._run.model, self._run.plan
+    def _checked_metrics(self, answer: Answer, task: Task) -> dict[str, float]:
+        reply = answer.reply
         if answer.fault:
             raise BadUpdate(answer.fault)
+        if reply.withheld and (task.threshold is None or reply.task != task.id):
+            raise BadUpdate("it withheld its update unasked")
         self._run.roster.check_examples(reply.examples)
         rows, correct = reply.validation or (0, 0)
         if correct > rows or rows > most_held_out(reply.examples) or (correct < 0 and self._never_negative):
             raise BadUpdate("its validation counts are impossible")
-        metrics = {name: value for name, value in reply.metrics.items() if math.isfinite(value)}
-        staleness = model.version - assignment.task.version
+        return {name: value for name, value in reply.metrics.items() if math.isfinite(value)}
+
+    async def _fold(
+        self, answer: Answer, assignment: Assignment, metrics: dict[str, float]
+    ) -> tuple[int, float]:
+        site, reply, model, plan = answer.site, answer.reply, self._run.model, self._run.plan
+        task, layout, staleness = assignment.task, model.layout, model.version - assignment.task.version
         with plan.blame("staleness"):
             discount = float(plan.staleness(staleness))
             if not 0 <= discount <= 1:
@@ -102,15 +119,28 @@ class Intake:
         start = model.segments if plan.server_step.from_present else assignment.weights
 
         def fold() -> None:
-            delta, statistics, counters = model.change(answer.tensors, start)
+            if reply.withheld:
+                delta, statistics, counters = (
+                    plan.selector.stand_in(model.weights.trainable),
+                    *model.weights[1:],
+                )
+            else:
+                sent = (
+                    answer.tensors if task.kept == 1 else restored(layout, answer.tensors, assignment.weights)
+                )
+                delta, statistics, counters = model.change(sent, start)
+                if plan.selector.reads_lengths:
+                    metrics["length"] = length(delta)
             update = Update(
                 site=site.id,
                 delta=delta,
                 statistics=statistics,
                 counters=counters,
-                examples=reply.examples,
+                examples=plan.selector.weight(site, reply.examples),
                 discount=discount,
-                rate=assignment.task.rate,
+                rate=task.rate,
+                start=layout.widen_role(start, "trainable") if plan.aggregator.needs_cohort else None,
+                lr=learning_rate(plan.job, task.round, task.rate) * (reply.work or 1),
                 metrics=metrics,
             )
             with plan.blame("modulation"):
@@ -119,14 +149,14 @@ class Intake:
                 plan.aggregator.add(update)
 
         await self._run.port.compute(fold, light=self._light)
-        site.examples, site.metrics = reply.examples, metrics
         return staleness, discount
 
     def _reject(self, site: Site, reason: str, span: dict[str, float]) -> None:
         self._run.reject(site, reason, **span)
         self._strikes[site.id] += 1
         if self._strikes[site.id] >= HOPELESS_AFTER and all(
-            self._strikes[member] >= HOPELESS_AFTER for member in self._run.roster.members
+            self._strikes[member] >= HOPELESS_AFTER
+            for member in self._run.roster.members - self._run.roster.quarantined
         ):
             raise Hopeless(
                 f"Every site's last {HOPELESS_AFTER} updates were rejected (site {site.id}: {reason})."

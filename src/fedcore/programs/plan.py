@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from fedcore import extras
 from fedcore.aggregation import (
-    AGGREGATORS,
     MODULATIONS,
     SERVER_STEPS,
     STALENESS,
     Aggregator,
     Modulation,
     ServerStep,
+    build_aggregator,
 )
 from fedcore.data import PARTITIONS
 from fedcore.data.dataset import dataset_of
@@ -41,7 +41,9 @@ class Plan:
 
     @property
     def stateful(self) -> dict[str, Stateful]:
-        return {slot: getattr(self, slot) for slot in ("aggregator", "selector", "server_step", "modulation")}
+        return self.aggregator.parts | {
+            s: getattr(self, s) for s in ("selector", "server_step", "modulation")
+        }
 
     def blame(self, option: str) -> Blame:
         return Blame(option, getattr(self.job, option))
@@ -55,7 +57,9 @@ def make_plan(job: Job, fingerprint: str | None = None, names: Sequence[str] = (
     _check_sites_side(job)
     if job.tensorboard:
         extras.require("tensorboard")
-    aggregator = AGGREGATORS.build(job.aggregator)
+    aggregator = build_aggregator(job.aggregator)
+    selector = SELECTORS.build(job.selector)
+    selector.check(job)
     return Plan(
         job=job,
         fingerprint=fingerprint,
@@ -63,7 +67,7 @@ def make_plan(job: Job, fingerprint: str | None = None, names: Sequence[str] = (
         shares_learning=LOCAL_RULES.build(job.local).shares,
         pace=make_pace(job, aggregator),
         aggregator=aggregator,
-        selector=SELECTORS.build(job.selector),
+        selector=selector,
         server_step=SERVER_STEPS.build(job.server_step),
         staleness=STALENESS.build(job.staleness),
         modulation=MODULATIONS.build(job.modulation),

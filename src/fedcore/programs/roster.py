@@ -1,5 +1,6 @@
 """Every site that has joined, and what follows from comparing them."""
 
+import itertools
 import statistics
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -26,6 +27,8 @@ class Roster:
         self._meant_for = {name: share for share, name in enumerate(names)}
         self.sites = {site.id: site for site in sites}
         self._holders = Counter(site.share for site in self.sites.values())
+        self._numbers = itertools.count(max((site.number for site in self.sites.values()), default=-1) + 1)
+        self.quarantined = {site.id for site in self.sites.values() if site.quarantined_until}
         self._unused = 0  # no share before this one is without a holder
         self.members = {site.id for site in self.sites.values() if site.joined and not site.left}
         self._timed = {site.id: site for site in self.sites.values() if site.seconds is not None}
@@ -41,7 +44,7 @@ class Roster:
                     self._unused += 1
                 share = self._unused if self._unused in shares else min(shares, key=self._holders.__getitem__)
             self._holders[share] += 1
-            self.sites[site_id] = Site(site_id, share)
+            self.sites[site_id] = Site(site_id, share, next(self._numbers))
         return self.sites[site_id]
 
     def forget(self, site_id: str) -> None:
@@ -49,6 +52,11 @@ class Roster:
         self._holders[share] -= 1
         self._unused = min(self._unused, share)
         self.members.discard(site_id)
+
+    @property
+    def active(self) -> int:
+        """How many members may be chosen."""
+        return len(self.members) - len(self.quarantined & self.members)
 
     def set_left(self, site: Site, left: bool) -> None:
         site.left = left

@@ -68,12 +68,13 @@ class Run:
     @property
     def cohort(self) -> int:
         """How many sites can train at once."""
-        return min(self.job.per_round, len(self.roster.members))
+        return min(self.job.per_round, self.roster.active)
 
     def prepare(self, preparation: Preparation) -> None:
         try:
             attack_of(self.job).check(preparation)
             self.origin.build(self.job, preparation)
+            self.plan.selector.prepare(preparation)
         except Refused as error:
             raise self.stop(error) from None
         if preparation.rows:
@@ -88,7 +89,8 @@ class Run:
 
     def _restore(self, state: SavedState, tensors: Tensors) -> None:
         if self.job.model != EXTERNAL:
-            self.attendance.settle(self.folder.load_preparation())
+            self.attendance.settle(preparation := self.folder.load_preparation())
+            self.plan.selector.prepare(preparation)
         layout = Layout(state.entries)
         self.origin.settle(layout, self.folder.load_frozen() if layout.frozen else {})
         weights = Weights(**_under("model", tensors))
@@ -134,7 +136,7 @@ class Run:
             id=next(self._task_ids),
             kind=kind,
             version=progress.version,
-            round=progress.rounds + (kind == "train"),
+            round=progress.rounds + (kind not in ("upload", "evaluate", "explain", "finish")),
             turn=site.turns,
             lineage=tuple(site.lineage),
             **terms,

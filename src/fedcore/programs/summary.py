@@ -5,6 +5,8 @@ from typing import Any
 
 from fedcore.attacks import attack_of
 from fedcore.programs.run import Run
+from fedcore.selection import Site
+from fedcore.selection.candidates import MEGABIT
 from fedcore.text import natural_order
 from fedcore.training.objectives import SCORES
 
@@ -39,6 +41,13 @@ def make_summary(run: Run, model_sha256: str) -> dict[str, Any]:
         **progress.details,
         **({"attackers": [site.id for site in sites if site.share in attackers]} if run.job.attack else {}),
         "accuracy_variance": statistics.pvariance(accuracies) if accuracies else None,
+        "participation": _jain([site.updates for site in sites]),
+        "selection": run.plan.selector.details(),
+        "quarantined": {
+            site.id: {"evidence": site.offences, "still": bool(site.quarantined_until)}
+            for site in sites
+            if site.offences
+        },
         "per_client": {
             site.id: {
                 **dict.fromkeys(progress.scores or [run.score_name]),
@@ -49,9 +58,30 @@ def make_summary(run: Run, model_sha256: str) -> dict[str, Any]:
                 "late": site.late,
                 "missed": site.missed,
                 "reported": site.metrics,
+                **_measured(site, run),
             }
             for site in sites
         },
         **run.traffic(),
         "model_sha256": model_sha256,
     }
+
+
+def _measured(site: Site, run: Run) -> dict[str, Any]:
+    """From its last task."""
+    computing, transfer, moved = (
+        site.compute_seconds,
+        site.transfer_seconds,
+        2 * run.dispatcher.free.model_bytes,
+    )
+    return {
+        "trust": site.trust,
+        "rows_per_second": site.examples * run.job.epochs / computing if computing else None,
+        "mbps": moved / MEGABIT / transfer if transfer > 1e-9 else None,
+        "resources": site.resources,
+    }
+
+
+def _jain(counts: list[int]) -> float | None:
+    """1 if all are equal, and 1 / n if one has them all."""
+    return sum(counts) ** 2 / len(counts) / sum(count**2 for count in counts) if any(counts) else None

@@ -1,6 +1,18 @@
-"""Choosing which sites train next."""
+"""Choosing which sites train next, and on what terms."""
 
-from fedcore.selection.selector import SELECTORS, Selector
+from fedcore.selection import after_training as after_training
+from fedcore.selection import balanced as balanced
+from fedcore.selection import by_labels as by_labels
+from fedcore.selection import by_loss as by_loss
+from fedcore.selection import by_speed as by_speed
+from fedcore.selection import chance as chance
+from fedcore.selection import ddqn as ddqn
+from fedcore.selection import hybrid as hybrid
+from fedcore.selection import incentives as incentives
+from fedcore.selection import oort as oort
+from fedcore.selection import trust as trust
+from fedcore.selection.candidates import Candidates
+from fedcore.selection.selector import SELECTORS, Question, Selector
 from fedcore.selection.site import Site
 
-__all__ = ["SELECTORS", "Selector", "Site"]
+__all__ = ["SELECTORS", "Candidates", "Question", "Selector", "Site"]

@@ -75,7 +75,8 @@ class Backlog:
 
     def _groups(self, works: Sequence[Work]) -> Iterator[list[Work]]:
         worker = self._hosts.worker
-        for kind, most in (("evaluate", EVALUATIONS_TOGETHER), ("explain", 1)):
+        for kind in sorted({work.request.task.kind for work in works} - {"train"}):
+            most = 1 if kind == "explain" else EVALUATIONS_TOGETHER
             yield from _in_groups([work for work in works if work.request.task.kind == kind], most)
         training = [work for work in works if work.request.task.kind == "train"]
         if not worker.stacks:

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Annotated, NamedTuple
 
 import numpy as np
 from pydantic import Field
 
+from fedcore.client.choices import Offer
 from fedcore.job import POOLED, Job
 from fedcore.messages import Task
 from fedcore.pieces import NonNegative, Positive, Slot
@@ -15,6 +17,7 @@ from fedcore.sim.trace import read_trace
 
 DEFAULT_SPEEDS = "lognormal:sigma=1"
 BYTES_PER_MEGABIT = 125_000
+FORWARD_SHARE = 1 / 3  # of a training step, that scoring a row takes
 FEWEST_ROWS = 2  # of partial work
 
 Sigma = Annotated[float, Field(ge=0, le=10)]
@@ -65,18 +68,28 @@ class Device(NamedTuple):
     absences: tuple[tuple[float, float], ...] | None = None  # if a trace gives them
 
     def attempt(self, task: Task, site: str, rows: int, job: Job) -> "Attempt":
-        seconds = self.seconds_per_row * rows * job.epochs * task.work
+        speed = self.seconds_per_row
+        if job.speed_change and (period := max(0, task.round - 1) // job.speed_change):
+            speed = _speeds(job.speeds)(generator(job.seed, "speed", site, period))
+        if task.kind == "probe":
+            return Attempt(task, speed * FORWARD_SHARE * min(rows, task.rows or rows), None)
+        rows_in_all = max(1, rows * job.epochs * task.work)
+        seconds = speed * rows_in_all
         draw = derive_seed(job.seed, "dropout", site, task.turn) / 2**63 if self.dropout else 1
         lasts = draw / self.dropout if draw < self.dropout else 1.0
-        if not job.partial_work:
-            return Attempt(task, seconds, lasts if lasts < 1 else None)
         in_time = task.seconds / seconds if task.seconds is not None and seconds else 1.0
-        done = max(min(lasts, in_time), min(1, FEWEST_ROWS / max(1, rows * job.epochs * task.work)))
-        return Attempt(task.model_copy(update={"work": task.work * done}), seconds * done, None)
+        done = min(1, max(min(lasts if job.partial_work else 1, in_time), FEWEST_ROWS / rows_in_all))
+        task = task if done == 1 else task.model_copy(update={"work": task.work * done})
+        return Attempt(task, seconds * done, lasts if lasts < 1 and not job.partial_work else None)
+
+
+@cache
+def _speeds(spec: str | None) -> Callable[[Random], float]:
+    return SPEEDS.build(spec or DEFAULT_SPEEDS)
 
 
 class Attempt(NamedTuple):
-    """What a device makes of a training task."""
+    """What a device makes of a task."""
 
     task: Task  # cut down to what it will get done
     seconds: float
@@ -88,10 +101,14 @@ class Devices:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._speed = SPEEDS.build(job.speeds or DEFAULT_SPEEDS)
+        self._speed = _speeds(job.speeds)
         self._bandwidth = BANDWIDTHS.build(job.bandwidth) if job.bandwidth else None
         self._availability = AVAILABILITIES.build(job.availability) if job.availability else None
         self._trace = read_trace(job.trace) if job.trace else [{}]
+        count = math.ceil(job.volunteers * job.clients - 1e-9)
+        self._volunteers = set(
+            generator(job.seed, "volunteers").choice(job.clients, count, replace=False).tolist()
+        )
         is_absent = self._availability or any("absences" in row for row in self._trace)
         self.are_ever_absent = bool(is_absent) and job.method != POOLED  # pooled rows are on no device
 
@@ -101,7 +118,14 @@ class Devices:
             self._bandwidth(generator(job.seed, "bandwidth", share)) if self._bandwidth else (math.inf,) * 2
         )
         drawn = Device(self._speed(generator(job.seed, "speed", share)), link[0], link[1], job.dropout)
-        return drawn._replace(**self._trace[share % len(self._trace)])
+        return drawn._replace(
+            **{k: v for k, v in self._trace[share % len(self._trace)].items() if k != "resources"}
+        )
+
+    def offer(self, share: int) -> Offer:
+        """Speed and bandwidth are not declared: as over sockets, the server has to measure them."""
+        row = self._trace[share % len(self._trace)]
+        return Offer(resources=row.get("resources", {}), shares_rows=share in self._volunteers)
 
     def absences(self, share: int) -> Absences:
         if (given := self._trace[share % len(self._trace)].get("absences")) is not None:

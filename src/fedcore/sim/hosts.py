@@ -12,6 +12,7 @@ from fedcore.layout import Tensors
 from fedcore.messages import Task
 from fedcore.pieces import Blame
 from fedcore.preparation import Preparation
+from fedcore.sim.devices import Devices
 
 CACHE_BYTES = 2**30
 MEMBER_BYTES = 8192  # what even an empty one costs
@@ -31,6 +32,9 @@ class Hosts:
         self._made_of = self._population, self._names, _ = population, names, preparation
         self.worker = Worker(population.job, preparation)
         self._attackers = attack_of(population.job).attackers(population.job)
+        self._devices = Devices(
+            population.job.model_copy(update={"trace": None})
+        )  # a worker may lack the file
         self._members: OrderedDict[int, Member] = OrderedDict()
         self._bytes = 0
         self._lock = threading.Lock()
@@ -44,7 +48,12 @@ class Hosts:
                 self._members.move_to_end(share)
                 return self._members[share]
             holding = self._population.as_trained(share)
-            member = self.worker.enrol(self._names[share], holding, attacks=share in self._attackers)
+            member = self.worker.enrol(
+                self._names[share],
+                holding,
+                attacks=share in self._attackers,
+                shares_rows=self._devices.offer(share).shares_rows,
+            )
             if keep:
                 self._members[share] = member
                 self._bytes += _size(member)
@@ -53,7 +62,7 @@ class Hosts:
             return member
 
     def answer(self, requests: Sequence[Request]) -> list[Outcome]:
-        orders = [Order(self.member(r.share, keep=r.task.kind == "train"), *r[1:]) for r in requests]
+        orders = [Order(self.member(r.share, keep=r.task.kind != "evaluate"), *r[1:]) for r in requests]
         with Blame("model", self.worker.job.model):
             return self.worker.answer(orders)
 

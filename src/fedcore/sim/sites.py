@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from functools import cache
 
 from fedcore.attacks import attack_of
-from fedcore.client.worker import Outcome, State
+from fedcore.client.outbox import Outbox
+from fedcore.client.worker import State
 from fedcore.data.population import Population
 from fedcore.errors import FedcoreError, Refused
 from fedcore.layout import Tensors
-from fedcore.messages import Failure, Findings, Goodbye, Message, Ready, Task, Welcome
+from fedcore.messages import Failure, Findings, Goodbye, Message, Ready, Reply, Task, Welcome
 from fedcore.preparation import Preparation
 from fedcore.preparing.findings import Inspector
 from fedcore.programs.port import Connected, Disconnected, Received
@@ -41,6 +42,7 @@ class VirtualSites:
         self._backlog: Backlog | None = None
         self._holding: dict[str, Work | Task] = {}
         self._states: dict[str, dict[int, State]] = {}  # by the task that made each
+        self._outboxes: dict[str, Outbox] = {}
         self._inspectors: dict[int, Inspector] = {}
         self._rows = [0] * len(names)
         self._offline: dict[str, None] = {}
@@ -89,7 +91,7 @@ class VirtualSites:
             self._start_absences()
         known = self._population.training_rows(share)
         examples = self._rows[share] = len(self._hosts.member(share).train) if known is None else known
-        return self._ready.model_copy(update={"examples": examples})
+        return self._ready.model_copy(update={"examples": examples, **vars(self._devices.offer(share))})
 
     def _open(self, preparation: Preparation) -> None:
         self._hosts = Hosts(self._population, self._names, preparation)
@@ -104,10 +106,12 @@ class VirtualSites:
         self._abandon(site)
         if task.kind == "finish":
             return self._say(site, Goodbye())
+        if task.kind == "fetch":
+            return self._upload(site, task, *self._outboxes.pop(site, Outbox()).fetch(task))
         if task.kind == "evaluate":
             self._end_absences()
         share, seconds, training, rows = self._shares[site], 0.0, 0.0, 0
-        if task.kind == "train":
+        if task.kind in ("train", "probe"):
             device, rows = self._device(share), self._rows[share]
             task, training, fraction = device.attempt(task, site, rows, self._job)
             seconds = size / BYTES_PER_MEGABIT / device.down + training
@@ -155,24 +159,28 @@ class VirtualSites:
             return
         assert self._backlog
         outcome, task = self._backlog.outcome(work), work.request.task
-        size, seconds = size_of(outcome.reply, outcome.tensors), 0.0
-        if task.kind == "train":
-            seconds = size / BYTES_PER_MEGABIT / self._device(work.request.share).up
-            outcome = outcome._replace(reply=outcome.reply.model_copy(update={"seconds": training}))
-            if self._collusion:
-                outcome = self._collusion.sent(work, outcome)
-            if outcome.state:
-                self._states.setdefault(site, {})[task.id] = outcome.state
-        if seconds:
-            self._clock.at(self._clock.now + seconds, self._uploaded, site, work, outcome, size)
-        else:
-            self._uploaded(site, work, outcome, size)
+        if task.kind != "train":
+            return self._upload(site, task, outcome.reply, outcome.tensors)
+        reply, trained, state = self._collusion.sent(work, outcome) if self._collusion else outcome
+        if state:
+            self._states.setdefault(site, {})[task.id] = state
+        outbox = self._outboxes.setdefault(site, Outbox()) if task.threshold == math.inf else Outbox()
+        reply, layout = reply.model_copy(update={"seconds": training}), self._hosts.worker.binding.layout
+        self._upload(site, task, *outbox.pack(task, reply, trained, work.request.weights, layout))
 
-    def _uploaded(self, site: str, work: Work, outcome: Outcome, size: int) -> None:
-        if self._holding.get(site) is work:
+    def _upload(self, site: str, task: Task, reply: Reply | Failure, tensors: Tensors) -> None:
+        self._holding[site], size = task, size_of(reply, tensors)
+        seconds = 0.0 if self._is_over else size / BYTES_PER_MEGABIT / self._device(self._shares[site]).up
+        if seconds:
+            self._clock.at(self._clock.now + seconds, self._uploaded, site, task, reply, tensors, size)
+        else:
+            self._uploaded(site, task, reply, tensors, size)
+
+    def _uploaded(self, site: str, task: Task, reply: Reply | Failure, tensors: Tensors, size: int) -> None:
+        if self._holding.get(site) is task:
             del self._holding[site]
             self._tasks_lost = 0
-            self._say(site, outcome.reply, outcome.tensors, size)
+            self._say(site, reply, tensors, size)
 
     def _plan_absence(self, site: str, absences: Absences) -> None:
         if absence := next(absences, None):

@@ -5,12 +5,14 @@ import re
 from pathlib import Path
 from typing import Any
 
+from fedcore.client.choices import declared
 from fedcore.errors import Refused
 from fedcore.tables import Reading, name_key
 from fedcore.tables.spelling import NO_TEXT, quoted
 from fedcore.text import suggest
 
 NUMBERS = {"seconds_per_row": "seconds_per_row", "down_mbps": "down", "up_mbps": "up", "dropout": "dropout"}
+DECLARED = ("memory", "battery", "cost")
 ONLINE = "online"
 _PERIOD = re.compile(r"(\d+(?:\.\d+)?) *- *(\d+(?:\.\d+)?|inf)?")
 
@@ -19,7 +21,7 @@ def read_trace(path: str) -> list[dict[str, Any]]:
     """For each row, the fields of a Device that it sets."""
     from fedcore.tables.reading import read_table
 
-    known = [*NUMBERS, ONLINE]
+    known = [*NUMBERS, *DECLARED, ONLINE]
     table = read_table(Path(path), Reading(expected=known))
     for column in table:
         if name_key(column.name) not in map(name_key, [*known, "id", "client", "device"]):
@@ -34,6 +36,10 @@ def read_trace(path: str) -> list[dict[str, Any]]:
                 if not (0 <= value < 1 if field == "dropout" else value > 0):
                     wanted = "from 0 to under 1" if field == "dropout" else "above 0"
                     raise Refused(f"{path} has {value:g} in column '{name}', which must be {wanted}.")
+    for name in DECLARED:
+        for row, value in zip(rows, table[name].numbers().tolist() if name in table else (), strict=False):
+            if not math.isnan(value):
+                row["resources"] = row.get("resources", {}) | declared({name: value})
     if ONLINE in table:
         places, spellings = table[ONLINE].spelt()
         for row, place in zip(rows, places, strict=True):

@@ -38,10 +38,11 @@ def train(
         for norm in norms:
             norm.eval()
 
-    total, peak = torch.zeros(2, device=rows.labels.device)
+    total, squares, peak = torch.zeros(3, device=rows.labels.device)
     seen, first = 0, 0.0
     for batch in _batches(len(rows), recipe, seed, avoid_lone_row=bool(norms)):
-        loss = objective.loss(rows.outputs(model, batch).float(), rows.labels[batch])
+        outputs, labels = rows.outputs(model, batch).float(), rows.labels[batch]
+        loss = objective.loss(outputs, labels)
         found = torch.autograd.grad(loss, parameters, materialize_grads=True)
         with torch.no_grad():
             gradients = [g.to_dense().to(w.dtype).contiguous() for g, w in zip(found, weights, strict=True)]
@@ -57,12 +58,13 @@ def train(
             for parameter, weight in halves:
                 parameter.copy_(weight)
             total.add_(loss, alpha=len(batch))
+            squares.add_(objective.squared_losses(outputs, labels))
             peak = peak.maximum(loss * (len(batch) / min(len(rows), recipe.batch_size)))
         first = first if seen else loss.item()
         seen += len(batch)
         if stop():
             break
-    return Effort(seen, float(total) / max(seen, 1), first, float(peak))
+    return Effort(seen, float(total) / max(seen, 1), math.sqrt(squares / max(seen, 1)), first, float(peak))
 
 
 def shuffles(count: int, epochs: float, seed: int) -> Iterator[Tensor]:

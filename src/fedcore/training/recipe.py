@@ -39,5 +39,6 @@ class Effort(NamedTuple):
 
     rows: int  # counted once for each time that they were trained on
     loss: float  # their mean
+    loss_rms: float  # the root of the mean square of single rows' losses
     first_loss: float  # of the first batch, so before any step
     peak_loss: float  # of the worst batch; a short one counts in proportion to its rows

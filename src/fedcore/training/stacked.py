@@ -110,7 +110,7 @@ class Stack:
         inputs = torch.zeros(len(rows), span, width, device=device)
         labels = rows[0].labels.new_zeros(len(rows), span)
         pull = rule.pull(self._parameters)
-        seen, totals, firsts, peaks = torch.zeros(4, len(rows), dtype=torch.float64, device=device)
+        seen, totals, squares, firsts, peaks = torch.zeros(5, len(rows), dtype=torch.float64, device=device)
         epochs = zip(
             *(shuffles(len(r), recipe.epochs, s) for r, s in zip(rows, seeds, strict=True)), strict=True
         )
@@ -130,7 +130,9 @@ class Stack:
                 active = len(rows) if sizes[-1] > first else sum(size > first for size in sizes)
                 cut = slice(active), slice(first, first + batch)
                 losses[cut] = self._step(inputs[cut], labels[cut], shares[cut], objective, recipe, pull)
-            sums = torch.where(real, losses, 0).view(len(rows), -1, batch).sum(dim=2, dtype=torch.float64)
+            losses = torch.where(real, losses, 0)
+            squares += losses.square().sum(dim=1)
+            sums = losses.view(len(rows), -1, batch).sum(dim=2, dtype=torch.float64)
             seen += real.sum(dim=1)
             totals += sums.sum(dim=1)
             firsts, peaks = firsts if number else sums[:, 0], peaks.maximum(sums.amax(dim=1))
@@ -138,7 +140,12 @@ class Stack:
                 break
         full = torch.tensor(list(map(len, rows)), device=device).clamp(1, batch)
         means = torch.stack(
-            [totals / seen.clamp(min=1), firsts / full.minimum(seen).clamp(min=1), peaks / full]
+            [
+                totals / seen.clamp(min=1),
+                (squares / seen.clamp(min=1)).sqrt(),
+                firsts / full.minimum(seen).clamp(min=1),
+                peaks / full,
+            ]
         )
         return list(map(Effort, seen.long().tolist(), *means.tolist()))
 

@@ -25,6 +25,10 @@ class Objective(ABC):
     @abstractmethod
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor: ...
 
+    def squared_losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """Their sum over the rows. Where a row has no loss of its own, it counts with its batch's."""
+        return self.loss(outputs, labels).square() * len(labels)
+
     @abstractmethod
     def validation(self, outputs: Tensor, labels: Tensor) -> Validation: ...
 
@@ -71,6 +75,9 @@ class RowByRow(Objective):
     @abstractmethod
     def credit(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """Each row's score, as float64."""
+
+    def squared_losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return self.losses_and_slopes(outputs, labels)[0].square().sum()
 
     def validation(self, outputs: Tensor, labels: Tensor) -> Validation:
         return Validation(len(labels), float(self.credit(outputs, labels).sum()))
