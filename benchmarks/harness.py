@@ -1,5 +1,6 @@
 """Starting and measuring processes, for the benchmarks. Linux only."""
 
+import argparse
 import json
 import os
 import socket
@@ -9,6 +10,7 @@ import tempfile
 import time
 import venv
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -110,6 +112,18 @@ def markdown(rows):
     print()
 
 
+def print_tables(description, tables, seeds):
+    """A command that takes the folder of data, and the names of some of the tables."""
+    named = {table.__name__: table for table in tables}
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder")
+    parser.add_argument("tables", nargs="*", default=list(named), help=", ".join(named))
+    parser.add_argument("--seeds", type=int, default=seeds)
+    options = parser.parse_args()
+    for name in options.tables:
+        markdown(named[name](options.folder, options.seeds))
+
+
 def read_events(run, kind):
     """The events of one kind so far. The run may still be writing."""
     if not (run / "events.jsonl").exists():
@@ -145,6 +159,17 @@ def install_beside(name, *installs):
         for arguments in installs:
             subprocess.run([home / "bin/python", "-m", "pip", "install", "--quiet", *arguments], check=True)
         (home / "installed").touch()
+
+
+def install_flower():
+    install_beside("flower", ["flwr==1.42.0"])
+
+
+def install_peers():
+    torch = f"torch=={version('torch').partition('+')[0]}"
+    # BlazeFL declares Python 3.12, and runs on 3.11. ByzFL's rules need none of its other requirements.
+    alone = ["--ignore-requires-python", "--no-deps", "blazefl==2.0.*", "byzfl==0.0.11"]
+    install_beside("peers", [torch, "pfl==0.6.0", "scipy"], alone)
 
 
 def isolate():

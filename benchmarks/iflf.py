@@ -3,9 +3,7 @@
 .venv/bin/python benchmarks/iflf.py DATA_FOLDER [protocol] [attack] [rates] [--seeds 5]
 """
 
-import argparse
-
-from harness import markdown, simulated, spread
+from harness import print_tables, simulated, spread
 
 METHODS = ["iflf", "fedavg", "fedprox", "fedadam"]
 FAMILIES = {
@@ -78,16 +76,5 @@ def rates(_, seeds):
         yield [f"`{method}`, {mode}", *(spread(own.accuracy[own.lr == rate]) for rate in tried)]
 
 
-def main():
-    tables = {table.__name__: table for table in (protocol, attack, rates)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder")
-    parser.add_argument("tables", nargs="*", default=list(tables), help=", ".join(tables))
-    parser.add_argument("--seeds", type=int, default=5)
-    options = parser.parse_args()
-    for name in options.tables:
-        markdown(tables[name](options.folder, options.seeds))
-
-
 if __name__ == "__main__":
-    main()
+    print_tables(__doc__, [protocol, attack, rates], seeds=5)

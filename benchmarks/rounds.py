@@ -13,10 +13,9 @@ import os
 import statistics
 import sys
 
-from harness import HERE, check_moved, install_beside, isolate, model_extremes, staged
+from harness import HERE, check_moved, install_flower, isolate, model_extremes, staged
 from workloads import STEP, WARM_UP_ROUNDS, WORKLOADS
 
-FLOWER = "flwr==1.42.0"
 FLOWER_PYTHON = HERE.parent / ".venv-flower/bin/python"
 QUIET = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
 TARGETS = {"large": "5x, 650 MiB", "large-30": "650 MiB", "many": "4x"}
@@ -81,7 +80,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=3, help="runs of each, taken in turn")
     options = parser.parse_args()
     if "FEDCORE_ISOLATED" not in os.environ:
-        install_beside("flower", [FLOWER])
+        install_flower()
         isolate()
     print("workload   fedcore s  Flower s  faster (range)     bare TLS s  fedcore MiB  Flower MiB  target")
     for name in options.workloads:

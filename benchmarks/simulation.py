@@ -13,8 +13,7 @@ import statistics
 import subprocess
 
 import pandas as pd
-import torch
-from harness import FEDCORE, HERE, install_beside, isolate, staged
+from harness import FEDCORE, HERE, install_peers, isolate, staged
 from simulated import BATCH, CLIENTS, LR, ROWS, WORKLOADS, rows_of
 
 PEERS = ("plain", "pfl", "blazefl")
@@ -86,13 +85,7 @@ def main():
     parser.add_argument("--femnist", type=os.path.abspath, metavar="FOLDER", help="also time its writers")
     options = parser.parse_args()
     if "FEDCORE_ISOLATED" not in os.environ:
-        torch_release = f"torch=={torch.__version__.partition('+')[0]}"
-        # BlazeFL declares Python 3.12, and runs on 3.11.
-        install_beside(
-            "peers",
-            [torch_release, "pfl==0.6.0"],
-            ["--ignore-requires-python", "--no-deps", "blazefl==2.0.*"],
-        )
+        install_peers()
         isolate()
     print("workload   fedcore    plain      pfl  BlazeFL  over plain  over fastest (range)  target")
     for name in options.workloads:

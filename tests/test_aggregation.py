@@ -12,6 +12,7 @@ from fedcore.aggregation import (
     SERVER_STEPS,
     STALENESS,
     Update,
+    build_aggregator,
     krum,
     median,
     multi_krum,
@@ -33,7 +34,7 @@ def update(site, delta, **fields):
 
 
 def combined(spec, updates):
-    aggregator = AGGREGATORS.build(spec)
+    aggregator = build_aggregator(spec)
     for each in updates:
         aggregator.add(each)
     return aggregator.result()

@@ -10,14 +10,14 @@ BLOCK = 1 << 17  # values: few enough to stay in the processor's cache
 TRUSTED = 1e-3  # float32 loses a squared distance that is a smaller share of the two squared lengths
 
 
-def _columns(updates: Tensor) -> list[slice]:
-    width = max(64, BLOCK // len(updates))
-    return [slice(start, start + width) for start in range(0, updates.shape[1], width)]
+def _columns(rows: int, columns: int, values: int = BLOCK) -> list[slice]:
+    width = max(64, values // rows)
+    return [slice(start, start + width) for start in range(0, columns, width)]
 
 
-def over_blocks(updates: Tensor, work: Callable[[slice], None]) -> None:
+def over_blocks(rows: int, size: int, work: Callable[[slice], None]) -> None:
     """For NumPy's work, on as many threads as torch may use."""
-    columns = _columns(updates)
+    columns = _columns(rows, size, 2 * BLOCK)  # fewer calls, for which the threads must take turns
     count = min(torch.get_num_threads(), len(columns) // 4 + 1)
     with ThreadPoolExecutor(count) as threads:
         parts = [columns[first::count] for first in range(count)]
@@ -55,7 +55,7 @@ def _from_gram(
 def distances_from(updates: Tensor, point: Tensor) -> Tensor:
     """Each row's, in float64, where no float32 value can overflow."""
     squares = updates.new_zeros(len(updates), dtype=torch.float64)
-    for columns in _columns(updates):
+    for columns in _columns(*updates.shape):
         squares += (updates[:, columns].double() - point[columns]).square_().sum(dim=1)
     return squares.sqrt_()
 
@@ -67,6 +67,6 @@ def lengths_of(updates: Tensor) -> Tensor:
 def mixed(weights: Tensor, updates: Tensor) -> Tensor:
     """`weights @ updates`, in float64 along the way."""
     result = updates.new_empty((*weights.shape[:-1], updates.shape[1]))
-    for columns in _columns(updates):
+    for columns in _columns(*updates.shape):
         result[..., columns] = weights.double() @ updates[:, columns].double()
     return result

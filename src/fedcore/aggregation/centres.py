@@ -24,7 +24,8 @@ def geometric_median(updates: Tensor, weights: Tensor | None = None, steps: int 
 
 @AGGREGATORS.register("geometric-median")
 class GeometricMedian(CohortAggregator):
-    """The point with the least sum of distances to the updates (Pillutla et al. 2022)."""
+    """The point with the least sum of distances to the updates (Pillutla et al. 2022).
+    For an unknown minority of attackers, with no state."""
 
     def __init__(self, *, steps: PositiveInt = 8, by_size: bool = False) -> None:
         super().__init__()
@@ -37,7 +38,8 @@ class GeometricMedian(CohortAggregator):
 
 @AGGREGATORS.register("centered-clipping")
 class CenteredClipping(CohortAggregator):
-    """Moves from the last result by the clipped differences from it (Karimireddy et al. 2021)."""
+    """Moves from the last result by the clipped differences from it (Karimireddy et al. 2021).
+    For patient attackers; best behind momentum."""
 
     def __init__(self, *, radius: Positive | None = None, steps: PositiveInt = 3) -> None:
         super().__init__()

@@ -16,14 +16,16 @@ Values = NDArray[np.floating[Any]]
 @AGGREGATORS.register("trimmed-mean")
 @needs(lambda f: 2 * f + 1)
 def trimmed_mean(updates: Tensor, f: NonNegativeInt = 1) -> Tensor:
-    """For each weight, the mean without the f lowest and f highest values (Yin et al. 2018)."""
+    """For each weight, the mean without the f lowest and f highest values (Yin et al. 2018).
+    For a known number of attackers; best behind nnm."""
     return from_sorted(updates, lambda values: mean_of(values[:, f : len(updates) - f]))
 
 
 @AGGREGATORS.register("median")
 @needs(lambda: 1)
 def median(updates: Tensor) -> Tensor:
-    """For each weight, the median; tolerates any minority of attackers (Yin et al. 2018)."""
+    """For each weight, the median; tolerates any minority of attackers (Yin et al. 2018).
+    For up to half of them, among sites with like data."""
     return trimmed_mean(updates, f=(len(updates) - 1) // 2)
 
 
@@ -41,7 +43,7 @@ def from_sorted(
         values.sort()
         out[columns] = reduce(values)
 
-    over_blocks(updates, fill)
+    over_blocks(len(rows or updates), updates.shape[1], fill)
     return result.to(updates)
 
 

@@ -37,7 +37,8 @@ FRONTS: Slot[Front] = Slot("aggregator", base=Front)
 @FRONTS.register("clip")
 @dataclass(kw_only=True)
 class Clip(Front):
-    """Shortens updates to `norm`. Without it, the longest to the next: ARC (Allouah et al. 2025)."""
+    """Shortens updates to `norm`. Without it, the longest to the next: ARC (Allouah et al. 2025).
+    For scaled-up updates."""
 
     f: NonNegativeInt = 1
     norm: Positive | None = None
@@ -59,7 +60,8 @@ class Clip(Front):
 @FRONTS.register("nnm")
 @dataclass(kw_only=True)
 class NearestNeighbourMixing(Front):
-    """Replaces each update by the mean of its n - f nearest, itself included (Allouah et al. 2023)."""
+    """Replaces each update by the mean of its n - f nearest, itself included (Allouah et al. 2023).
+    For a robust rule where sites' data differ."""
 
     f: NonNegativeInt = 1
 
@@ -78,7 +80,8 @@ class NearestNeighbourMixing(Front):
 @FRONTS.register("bucket")
 @dataclass(kw_only=True)
 class Bucketing(Front):
-    """Passes on the means of random groups, drawn afresh each time (Karimireddy et al. 2022)."""
+    """Passes on the means of random groups, drawn afresh each time (Karimireddy et al. 2022).
+    For sites that differ, if there are many more than attackers."""
 
     size: PositiveInt = 2
 
@@ -107,7 +110,8 @@ class Bucketing(Front):
 @FRONTS.register("momentum")
 @dataclass(kw_only=True)
 class Momentum(Front):
-    """Passes on a running mean of each site's own updates (Karimireddy et al. 2021)."""
+    """Passes on a running mean of each site's own updates (Karimireddy et al. 2021).
+    For attacks that hide in noise, if sites take part in most rounds."""
 
     beta: Decay = 0.9
 
@@ -123,7 +127,8 @@ class Momentum(Front):
 @FRONTS.register("truncate")
 @dataclass(kw_only=True)
 class Truncation(Front):
-    """Caps claimed rows, so that a share alpha of the sites has at most half (Portnoy et al. 2022)."""
+    """Caps claimed rows, so that a share alpha of the sites has at most half (Portnoy et al. 2022).
+    For sites that may inflate their size, before a weighted rule."""
 
     alpha: Annotated[float, Field(ge=0, lt=0.5)] = 0.3
 

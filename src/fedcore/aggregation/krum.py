@@ -11,14 +11,16 @@ from fedcore.aggregation.rule import AGGREGATORS, needs
 @AGGREGATORS.register("krum")
 @needs(lambda f: 2 * f + 3)
 def krum(updates: Tensor, f: NonNegativeInt = 1) -> Tensor:
-    """The one update closest to its neighbours; tolerates f attackers (Blanchard et al. 2017)."""
+    """The one update closest to its neighbours; tolerates f attackers (Blanchard et al. 2017).
+    For sites with like data, since it discards all but one."""
     return updates[krum_scores(updates, f).argmin()].clone()
 
 
 @AGGREGATORS.register("multi-krum")
 @needs(lambda f, m: max(2 * f + 3, m or 0))
 def multi_krum(updates: Tensor, f: NonNegativeInt = 1, m: PositiveInt | None = None) -> Tensor:
-    """The mean of the m updates that Krum ranks best, n - f by default (Blanchard et al. 2017)."""
+    """The mean of the m updates that Krum ranks best, n - f by default (Blanchard et al. 2017).
+    For a known number of crude attackers."""
     best = krum_scores(updates, f).argsort(stable=True)[: m or len(updates) - f]
     total = updates.new_zeros(updates.shape[1], dtype=torch.promote_types(updates.dtype, torch.float32))
     for index in best.tolist():
@@ -29,7 +31,8 @@ def multi_krum(updates: Tensor, f: NonNegativeInt = 1, m: PositiveInt | None = N
 @AGGREGATORS.register("bulyan")
 @needs(lambda f: 4 * f + 3)
 def bulyan(updates: Tensor, f: NonNegativeInt = 1) -> Tensor:
-    """Krum again and again, then each weight's mean near its median (El Mhamdi et al. 2018)."""
+    """Krum again and again, then each weight's mean near its median (El Mhamdi et al. 2018).
+    For attacks that hide in a few weights, if the cohort is large."""
     distances, pool, chosen = squared_distances(updates).cpu(), list(range(len(updates))), []
     for _ in range(len(updates) - 2 * f):
         chosen.append(pool.pop(int(_scores(distances[pool][:, pool], f).argmin())))
@@ -37,10 +40,9 @@ def bulyan(updates: Tensor, f: NonNegativeInt = 1) -> Tensor:
 
     def near_median(values: Values) -> Values:
         # The nearest values lie side by side. They begin past each that is farther than its rival above.
-        middle = values[:, (len(chosen) - 1) // 2] / 2 + values[:, len(chosen) // 2] / 2
-        start = np.zeros(len(values), np.int64)
-        for low in range(2 * f):
-            start += values[:, low] / 2 + values[:, low + kept] / 2 < middle
+        halves = np.multiply(values.T, 0.5, order="C")
+        middle = halves[(len(chosen) - 1) // 2] + halves[len(chosen) // 2]
+        start = (halves[: 2 * f] + halves[kept:] < middle).sum(axis=0, dtype=np.int32)
         windows = np.lib.stride_tricks.sliding_window_view(values.ravel(), kept)
         return mean_of(windows[start + np.arange(0, values.size, len(chosen))])
 

@@ -42,7 +42,7 @@ def methods() -> None:
                 for key, p in parameters(source, slot.inputs).items()
                 if p.default is not None
             )
-            summary = (inspect.getdoc(source) or "").partition("\n")[0]
+            summary = (inspect.getdoc(source) or "").partition("\n\n")[0].replace("\n", " ")
             rows.append([f"{name}:{settings}" if settings else name, summary])
         _section(slot.option + " STEP+RULE" * (slot is FRONTS), rows)
 

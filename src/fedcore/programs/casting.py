@@ -96,6 +96,10 @@ class Casting:
             else:
                 pending = {name: question for name, question in pending.items() if name in dispatcher.awaited}
 
+    @property
+    def has_deferred(self) -> bool:
+        return bool(self._deferred)
+
     def deferred(self) -> Answer | None:
         if not self._deferred:
             return None

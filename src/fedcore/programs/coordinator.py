@@ -81,6 +81,8 @@ class Coordinator:
             if not self._dispatcher.awaited:
                 window.quorum = self._quorum(window.cohort)  # sites may have left
             await self._hand_out(window)
+            if self._casting.has_deferred:
+                continue
             quorate = len(window.answered) >= window.quorum
             usable = window.size >= self._pace.minimum
             if quorate and (not self._dispatcher.awaited or (window.expired and usable)):
@@ -116,6 +118,7 @@ class Coordinator:
             return
         self._watch.heard()
         staleness = run.model.version - assignment.task.version
+        assignment.expired |= self._pace.barrier and assignment.task.round <= self._progress.rounds
         if not answer.fault and (assignment.expired or staleness > self._pace.max_staleness):
             site.late += 1
             spare = self._pace.barrier and self._pace.buffer < math.inf  # over-selection expects stragglers

@@ -11,9 +11,10 @@ from fedcore.report.record import Record
 from fedcore.report.timeline import timeline
 from fedcore.results import SCORE_NAMES
 from fedcore.runs.claim import REPORT
-from fedcore.text import duration, listing, plural, size
+from fedcore.text import duration, listing, plural, sites_named, size
 
 MOST_TABLE_ROWS = 30
+MOST_QUARANTINED = 100
 MOST_ALERTS = 8
 HEADLINES = SCORE_NAMES | {
     "precision": "precision",
@@ -53,7 +54,11 @@ def _page(run: Record) -> Page:
                 "Scores", [], [scores.per_class(run), scores.confusion_matrix(run), scores.per_site(run)]
             ),
             *([explanation_section(run.explanation)] if run.explanation else []),
-            Section("Sites", [], [training.weights(run), timeline(run), _sites(run), _rejections(run)]),
+            Section(
+                "Sites",
+                [],
+                [training.weights(run), timeline(run), _quarantines(run), _sites(run), _rejections(run)],
+            ),
             Section("Cost", [], [training.communication(run)]),
             Section(
                 "Job", _left_out(about), [Listing("Save this as job.toml to run it again.", run.job_text)]
@@ -97,6 +102,8 @@ def _alerts(run: Record) -> list[str]:
     alerts += [
         f"The test scores lack the rows of site {listing(e['sites'])}." for e in run.events["unscored"][-1:]
     ]
+    if quarantined := {event["site"] for event in run.events["quarantined"]}:
+        alerts.append(f"Quarantined at some time: {sites_named(quarantined)}. The evidence is under Sites.")
     alerts += dict.fromkeys(event["text"] for event in run.events["warning"])
     more = [f"events.jsonl has {len(alerts) - MOST_ALERTS} more warnings."] * (len(alerts) > MOST_ALERTS)
     return alerts[:MOST_ALERTS] + more
@@ -125,6 +132,23 @@ def _rejections(run: Record) -> Table | None:
     rows = [[site, reasons[site], f"{count:,}"] for site, count in counts.most_common(MOST_TABLE_ROWS // 2)]
     caption = f"{len(rejected):,} in all, from {plural(len(counts), 'site')}."
     return Table("Rejected updates", caption, [["site", "last reason", "times"], *rows], words=2)
+
+
+def _quarantines(run: Record) -> Table | None:
+    if not (events := run.events["quarantined"]):
+        return None
+    last, counts = {event["site"]: event for event in events}, Counter(event["site"] for event in events)
+    rows = [
+        [s, last[s]["reason"].capitalize(), f"{n:,}", f"{last[s]['until']:,}"]
+        for s, n in counts.most_common(MOST_QUARANTINED)
+    ]
+    caption = (
+        f"{plural(len(counts), 'site')} behaved unlike real training. That can also be a fault, such as a "
+        "broken loop. They were not chosen for a while, and then came back on probation."
+    ) + " summary.json has them all." * (len(counts) > len(rows))
+    return Table(
+        "Quarantined sites", caption, [["site", "last evidence", "times", "until round"], *rows], words=2
+    )
 
 
 def _left_out(about: dict[str, dict[str, str]]) -> list[str]:

@@ -17,7 +17,7 @@ from fedcore.text import natural_order
 MOST_SITES = 30
 MOST_SHAPES = 500  # beyond this the bars become a bitmap, or the page would grow with the run
 AGES = LinearSegmentedColormap.from_list("ages", ["#7fb8dc", BLUE, "#1b0c41"])
-TROUBLE = {"rejected": ("x", RED), "overdue": ("v", "#222222")}
+TROUBLE = {"rejected": ("x", RED), "overdue": ("v", "#222222"), "quarantined": ("s", RED)}
 
 
 def timeline(run: Record) -> Picture | None:
@@ -60,7 +60,7 @@ def timeline(run: Record) -> Picture | None:
     if len(sites) < len(by_site):
         caption += (
             f" Of the {len(by_site):,} sites that trained, these are "
-            + "the most often rejected, and " * bool(shown["rejected"])
+            + "the most often rejected or quarantined, and " * bool(shown["rejected"] or shown["quarantined"])
             + "a sample from the busiest to the least busy."
         )
     return Picture("timeline", "Who trained when", caption, figure)
@@ -69,7 +69,10 @@ def timeline(run: Record) -> Picture | None:
 def _chosen(by_site: dict[str, list[Event]]) -> list[str]:
     if len(by_site) <= MOST_SITES:
         return sorted(by_site, key=natural_order)
-    rejections = {site: sum(e["event"] == "rejected" for e in events) for site, events in by_site.items()}
+    rejections = {
+        site: sum(e["event"] in ("rejected", "quarantined") for e in events)
+        for site, events in by_site.items()
+    }
     worst = sorted(filter(rejections.get, by_site), key=lambda site: -rejections[site])[: MOST_SITES // 3]
     others = sorted(by_site.keys() - set(worst), key=lambda site: (-len(by_site[site]), natural_order(site)))
     return worst + [others[int(place)] for place in np.linspace(0, len(others) - 1, MOST_SITES - len(worst))]

@@ -12,7 +12,7 @@ from fedcore.selection.draws import Random, by_logarithm
 from fedcore.selection.selector import SELECTORS, Selector
 from fedcore.selection.site import Site
 
-FIRST_QUANTILE, LAST_QUANTILE = 0.4, 0.9
+FIRST_QUANTILE, LAST_QUANTILE = 0.3, 0.9
 MOST_WORK = 2
 FEWEST_TIMED = 3
 

@@ -91,7 +91,7 @@ class PowerOfChoice(Selector):
 @SELECTORS.register("ucb")
 @dataclass(kw_only=True)
 class Ucb(Selector):
-    """UCB-CS: discounted loss, plus a bonus for being unknown (Cho et al. 2020). As that, with no asking."""
+    """UCB-CS: discounted loss, plus a bonus for being unknown (Cho et al. 2020). For a fast, free start."""
 
     gamma: Share = 0.7
 

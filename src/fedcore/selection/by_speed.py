@@ -32,7 +32,7 @@ class WithinDeadline(Selector):
 @SELECTORS.register("fedcs")
 @dataclass(kw_only=True)
 class FedCs(WithinDeadline):
-    """FedCS: as many as fit in a deadline (Nishio and Yonetani 2019). Slow sites never contribute."""
+    """FedCS: as many as fit in a deadline (Nishio and Yonetani 2019). If slow sites can be spared."""
 
     shared_link: bool = True  # uploads take turns, as in the paper
 

@@ -35,7 +35,7 @@ def targets(online: Tensor, target: Tensor, rewards: Tensor, states: Tensor, gam
 @SELECTORS.register("ddqn")
 @dataclass(kw_only=True)
 class DoubleDqn(Selector):
-    """Learns to get rows for little time and energy (after Anh et al. 2019). It ignores accuracy."""
+    """Learns to get rows for little time and energy (after Anh et al. 2019). For battery devices."""
 
     data: NonNegative = 3.0  # the three terms' weights in the reward
     latency: NonNegative = 1.0
