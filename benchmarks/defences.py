@@ -20,7 +20,7 @@ SETS = {
 UNTARGETED = ["sign-flip", "label-flip", "gaussian", "ipm:epsilon=5", "alie:z=1.5", "mimic", "inflate"]
 ATTACKS = [None, *UNTARGETED, "backdoor:label=1"]
 # f is the attackers' share of a cohort of 20, or of a buffer of 10.
-DEFENCES = ["fedavg", "auto", "multi-krum:f={}", "nnm:f={0}+trimmed-mean:f={0}", "geometric-median"]
+DEFENCES = ["fedavg", "auto", "multi-krum:f={}", "nnm:f={0}+trimmed-mean:f={0}"]
 
 
 def rows(settings, mode, defences, seeds):

@@ -94,7 +94,7 @@ def choosing(*_):
             for site in chosen:
                 site.metrics = {"loss": 1.0, "length": 1.0}
                 candidates.add(site)
-            selector.learn(chosen, None, None)
+            selector.learn(chosen)
         times.append(f"{1000 * statistics.median(seconds):.0f} ms")
     yield times
 

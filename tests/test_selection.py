@@ -101,7 +101,7 @@ def test_ucb_ranks_by_its_discounted_index():
             assert sorted(picked) == sorted(np.argsort(-index)[:3])
         else:
             assert not times[picked].any()
-        selector.learn(sites.at(picked), None, None)
+        selector.learn(sites.at(picked))
         totals, times, rounds = 0.7 * totals, 0.7 * times, 0.7 * rounds + 1
         totals[picked], times[picked] = totals[picked] + losses[picked], times[picked] + 1
 
@@ -126,7 +126,7 @@ def test_oort_scores_and_explores_by_its_formula():
 def test_oorts_pacer_waits_longer_when_utility_stalls():
     selector, found = built("oort"), []
     for number, utility in enumerate([100, 50, 48, 400], start=1):
-        selector.learn(candidates_of(loss=[utility]), None, None)
+        selector.learn(candidates_of(loss=[utility]))
         selector.end_round(20 * number, None)
         found.append(selector.recall("percentile", 0))
     assert found == [10, 10, 15, 10]
@@ -285,7 +285,8 @@ def test_the_threshold_and_the_estimate():
     selector, weights = built("threshold"), [torch.tensor([8.0, 3.0])]
     for _ in range(3):
         weights.append(weights[-1] * torch.tensor([0.5, 1]) + torch.tensor([1.0, 0]))
-        selector.learn(candidates_of(length=[2, 4, 4, 4, 5, 5, 7, 9]), *weights[-2:])
+        selector.aggregated(weights[-2], weights[-1] - weights[-2])
+    selector.learn(candidates_of(length=[2, 4, 4, 4, 5, 5, 7, 9]))
     assert selector.terms(None) == {"threshold": 5 - 2}
     assert selector.stand_in(weights[-1]).tolist() == pytest.approx([1 - weights[-1][0].item() / 2, 0])
 
@@ -326,7 +327,7 @@ def test_any_reports_give_a_valid_cohort(name):
         )
         picked = chosen(selector, sites, 4, step)
         assert 0 < len(picked) == len(set(picked))
-        selector.learn(sites.at(picked), torch.zeros(1), torch.zeros(1))
+        selector.learn(sites.at(picked))
         selector.end_round(step + 1, None)
 
 

@@ -156,7 +156,6 @@ class Coordinator:
                 usable = plural(len(accepted), "usable update")
                 raise BadUpdate(f"the round had {usable}, and needs {self._pace.minimum}")
             discount = statistics.fmean(update.discount for update in accepted)
-            before = run.model.weights.trainable
             run.model, aggregate = await self._port.compute(partial(self._step, discount))
         except BadUpdate as error:
             run.log("unchanged", reason=str(error))
@@ -172,7 +171,7 @@ class Coordinator:
             apply_standings(run, aggregate.standings)
             with self._plan.blame("selector"):
                 sites = sorted((update.site for update in accepted), key=lambda site: site.id)
-                self._plan.selector.learn(sites, before, run.model.weights.trainable)
+                self._plan.selector.learn(sites)
         for site_id in window.answered:
             self._dispatcher.release(site_id)
 
@@ -185,6 +184,8 @@ class Coordinator:
                 self._plan.aggregator.add(own)
             aggregate = self._plan.aggregator.result()
             self._plan.aggregator.reset()
+        with self._plan.blame("selector"):
+            self._plan.selector.aggregated(self._run.model.weights.trainable, aggregate.delta)
         with self._plan.blame("server_step"):
             return self._run.model.stepped(aggregate, self._plan.server_step, discount), aggregate
 

@@ -29,15 +29,19 @@ class Threshold(Uniform):
     def terms(self, site: Site) -> Mapping[str, Any]:
         return {"threshold": self.recall("threshold", 0)}
 
-    def learn(self, sites: Sequence[Site], before: Tensor, after: Tensor) -> None:
+    def learn(self, sites: Sequence[Site]) -> None:
         lengths = np.clip([site.metrics.get("length", 0) for site in sites], 0, 1e30)
-        self.remember(threshold=max(0, lengths.mean() - lengths.std()), steps=self.recall("steps", 0) + 1)
+        self.remember(threshold=max(0, lengths.mean() - lengths.std()))
+
+    def aggregated(self, weights: Tensor, delta: Tensor) -> None:
+        """The line leads to the sites' mean. The next model has any momentum in it, which would feed back."""
         if self.estimate == "ou":
-            x, y = before.double(), after.double()
+            x, y = weights.double(), weights.double() + delta
+            self.remember(steps=self.recall("steps", 0) + 1)
             self.state["sums"] = torch.stack([x, y, x * x, x * y]).add_(self.state.get("sums", 0))
 
     def stand_in(self, weights: Tensor) -> Tensor:
-        """For each weight, the least-squares line from one version to the next."""
+        """For each weight, the least-squares line from a model to what the sites made of it."""
         if self.estimate == "zero" or self.recall("steps", 0) < 2:
             return torch.zeros_like(weights)
         x, y, xx, xy = (self.state["sums"] / self.recall("steps", 0)).unbind()

@@ -7,7 +7,6 @@ from typing import Literal
 
 import numpy as np
 from pydantic import PositiveInt
-from torch import Tensor
 
 from fedcore.errors import Refused
 from fedcore.job import EXTERNAL, Job
@@ -105,7 +104,7 @@ class Ucb(Selector):
             )
         return candidates.at(highest(scores, count, random))
 
-    def learn(self, sites: Sequence[Site], before: Tensor, after: Tensor) -> None:
+    def learn(self, sites: Sequence[Site]) -> None:
         numbers = np.array([site.number for site in sites])
         loss, rms = (
             np.nan_to_num([COLUMNS[name](site) for site in sites]).clip(0, 1e30)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from fedcore.pieces import NonNegative, Share
 from fedcore.selection.candidates import COLUMNS, Candidates, Floats, filled
@@ -63,7 +62,7 @@ class Oort(Selector):
         )
         return candidates.at(topped_up(places, count, len(candidates), random))
 
-    def learn(self, sites: Sequence[Site], before: Tensor, after: Tensor) -> None:
+    def learn(self, sites: Sequence[Site]) -> None:
         utilities = np.nan_to_num([site.examples * COLUMNS["loss_rms"](site) for site in sites]).clip(0, 1e30)
         self.remember(utility=self.recall("utility", 0) + float(utilities.sum()))
 

@@ -84,8 +84,11 @@ class Selector(Stateful, ABC):
         """From the server itself, for each aggregation."""
         return None
 
-    def learn(self, sites: Sequence[Site], before: Tensor, after: Tensor) -> None:
-        """These sites' updates have moved the trainable weights."""
+    def aggregated(self, weights: Tensor, delta: Tensor) -> None:
+        """Called before the server's step. Both are only to be read."""
+
+    def learn(self, sites: Sequence[Site]) -> None:
+        """These sites' updates have gone into the model."""
 
     def end_round(self, number: int, score: float | None) -> None:
         """`score` is the live one."""

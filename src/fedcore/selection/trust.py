@@ -3,7 +3,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from torch import Tensor
 
 from fedcore.pieces import NonNegative, Share
 from fedcore.selection.candidates import Candidates, Floats
@@ -61,7 +60,7 @@ class Trust(Selector):
         self.by_site("trust", START, passed_over)[passed_over] += PASSED_OVER * count / self.job.per_round
         return candidates.at(chosen)
 
-    def learn(self, sites: Sequence[Site], before: Tensor, after: Tensor) -> None:
+    def learn(self, sites: Sequence[Site]) -> None:
         lengths, numbers = (
             np.array([site.metrics["length"] for site in sites]),
             np.array([site.number for site in sites]),
