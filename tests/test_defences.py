@@ -211,3 +211,14 @@ def test_a_mended_site_recovers_and_the_report_has_the_evidence_through_a_restar
     assert fed.summary["per_client"]["1"]["trust"] == 1
     assert (fed.model["w"] - 1).abs().max() < 0.3
     assert "4 were over 30 times the usual length" in (fed.run / "report.html").read_text()
+
+
+def test_colluders_count_for_little_even_in_different_buffers():
+    rule, forged = build_aggregator("auto"), random_rows(1, 5000, seed=99)[0]
+    for step, expected in enumerate([1 / 5, 1 / 17, 1 / 37]):
+        rows = random_rows(5, 5000, step)
+        rows[0] = forged + rows[0] / 10
+        for number, row in enumerate(rows + 0.4):
+            rule.add(update(5 * step + number, row))
+        assert rule.result().shares[str(5 * step)] == pytest.approx(expected)
+        rule.reset()

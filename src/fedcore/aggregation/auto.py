@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from fedcore.aggregation.base import Aggregate, Standing, Update
 from fedcore.aggregation.blocks import squared_distances
 from fedcore.aggregation.conduct import Charge, Conduct
+from fedcore.aggregation.echoes import Echoes
 from fedcore.aggregation.fronts import truncated
 from fedcore.aggregation.rule import AGGREGATORS, CohortAggregator, with_median_buffers
 from fedcore.aggregation.sums import WeightedMean, length
@@ -21,7 +22,7 @@ INFLATED = 0.2  # the share of the sites that, whatever rows they claim, get at 
 ABSURD = 30  # times the usual length
 GROWTH = 2  # of the usual length from one cohort to the next, at most: attackers may fill one by chance
 CLEAR = 0.1  # a curvature that counts as one whole piece of evidence
-COPY = 0.995  # a cosine that independent training does not reach, unless all updates do
+COPY = 0.9999  # a cosine that independent training does not reach, unless all updates do
 FEW_SITES, MOST_LATITUDE = 15, 4  # among few sites it is common for one alone to hold some kind of data
 
 
@@ -33,12 +34,12 @@ class Auto(CohortAggregator):
 
     def __init__(self, *, clip: Positive = 1.2) -> None:
         super().__init__()
-        self._clip, self._conduct = clip, Conduct()
+        self._clip, self._conduct, self._echoes = clip, Conduct(), Echoes()
         self._broken: set[str] = set()
 
     @property
     def parts(self) -> dict[str, Stateful]:
-        return {"aggregator": self, "conduct": self._conduct}
+        return {"aggregator": self, "conduct": self._conduct, "echoes": self._echoes}
 
     def rejected(self, site: str) -> None:
         self._broken.add(site)
@@ -49,7 +50,10 @@ class Auto(CohortAggregator):
         trusts = np.array([conduct.trust(update.site) for update in updates])
         usual = self._usual_length(lengths, sizes * trusts)
         agreements, copies = _compare(updates, lengths, trusts * (lengths <= ABSURD * usual))
-        consensus, weights = float(np.median(agreements)), sizes / copies**2
+        consensus, weights = (
+            float(np.median(agreements)),
+            sizes / np.maximum(copies, self._echoes.count(updates)) ** 2,
+        )
         # What does harm is weight times length, so a light site may send a longer update.
         limits = self._clip * usual * np.maximum(1, np.average(sizes, weights=sizes) / sizes)
         latitude = 1 + min(MOST_LATITUDE, (FEW_SITES / max(len(updates), conduct.sites_known)) ** 2)

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from fedcore.data import Holding
+from fedcore.data.dataset import dataset_of
 from fedcore.data.identifiers import (
     VARIED,
     counts_rows,
@@ -47,6 +48,7 @@ class Inspector:
         self._dropped = set(map(name_key, job.drop))
         self._categories = set(map(name_key, job.category))
         self._numbers = set(map(name_key, job.number))
+        self._has_fixed_classes = dataset_of(job.data).benign is not None  # as CICIDS2017's attacks are
         self._is_tiny = len(holding.train) < FEWEST_VALUES
 
     def answer(self, question: Question, draft: Preparation | None) -> Outline | Levels | Sums:
@@ -104,7 +106,8 @@ class Inspector:
             )
             raise BadData(f"The {problem}. {advice}", f"its {problem}")
         _check_letter_case(target)
-        _check_for_remarks(target)
+        if not self._has_fixed_classes:
+            _check_for_remarks(target)
         return tuple(_short(classes, target))
 
     def _common_values(self, feature: Feature) -> tuple[str, ...]:
