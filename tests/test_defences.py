@@ -222,3 +222,10 @@ def test_colluders_count_for_little_even_in_different_buffers():
             rule.add(update(5 * step + number, row))
         assert rule.result().shares[str(5 * step)] == pytest.approx(expected)
         rule.reset()
+
+
+def test_a_selector_that_heeds_trust_still_lets_attackers_be_named(simulate):
+    options = {"clients": 20, "per_round": 10, "mode": "semi-async", "attack": "sign-flip:scale=3"}
+    result = simulate(aggregator="auto", selector="balanced", **options)
+    assert list(result.summary["quarantined"]) == result.summary["attackers"]
+    assert result.rounds.accuracy.iloc[-1] > 0.95

@@ -4,6 +4,7 @@ import multiprocessing
 import signal
 import sys
 
+from fedcore.extras import EXPLAINERS
 from fedcore.job import Job
 
 if sys.platform == "win32":
@@ -21,7 +22,7 @@ def warm_up(job: Job) -> None:
             [
                 "fedcore.launch.bench",
                 *(["torch_geometric.nn"] if job.model.startswith(("gcn", "gin")) else []),
-                *(["shap", "lime.lime_tabular"] if job.explain else []),
+                *(EXPLAINERS if job.explain else []),
             ]
         )
         resource_tracker.ensure_running()  # first, since starting it unblocks signals

@@ -215,7 +215,7 @@ class Coordinator:
         rounds = min(rounds, job.rounds)
         if rounds == progress.rounds:
             return
-        now, scores = run.seconds(), self._scoreboard.end_round()
+        now, scores = run.seconds(), self._scoreboard.end_round(run.roster.quarantined)
         if self._scoreboard.represents(run.roster.sites[site_id] for site_id in run.attendance.online):
             run.note_score(scores.get(run.score_name), rounds)
         seconds = (now - self._round_began) / (rounds - progress.rounds)

@@ -37,8 +37,10 @@ class Scoreboard:
             list(islice((site for site in sites if site.examples), 2 * PANEL))
         )
 
-    def end_round(self) -> dict[str, float]:
+    def end_round(self, quarantined: Iterable[str]) -> dict[str, float]:
         """The score, and the round's mean training loss, as far as they are known."""
+        for site_id in quarantined:  # their counts would only grow stale
+            self._latest.pop(site_id, None)
         scores = {}
         if rows := sum(rows for rows, _ in self._latest.values()):
             scores[self._score] = sum(correct for _, correct in self._latest.values()) / rows

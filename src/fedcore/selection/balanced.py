@@ -15,6 +15,7 @@ from fedcore.selection.site import Site
 FIRST_QUANTILE, LAST_QUANTILE = 0.3, 0.9
 MOST_WORK = 2
 FEWEST_TIMED = 3
+LEAST_TRUST = 0.4  # a suspect that is never chosen is never convicted or cleared
 
 
 @SELECTORS.register("balanced")
@@ -43,7 +44,7 @@ class Balanced(Selector):
         logarithms = (
             self.usefulness * np.log((filled(losses, 2 * usual) / usual).clip(0.5, 2))
             + self.speed * np.log(done * in_time)
-            + self.trust * np.log(candidates.column("trust") + 1e-3)
+            + self.trust * np.log(candidates.column("trust").clip(min=LEAST_TRUST))
             - self.trust * np.log1p(4 * candidates.column("rejected") / (candidates.column("turns") + 1))
             + self.fairness * np.log(waited + 0.5)
         )
