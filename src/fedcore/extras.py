@@ -12,9 +12,6 @@ MODULES = {
 }
 
 
-EXPLAINERS = ("shap", "lime.lime_tabular")  # always installed, but they take seconds to import
-
-
 def require(extra: str) -> None:
     if missing := [module for module in MODULES[extra] if not importlib.util.find_spec(module)]:
         raise Refused(

@@ -1,4 +1,4 @@
-"""SHAP values, by the shap library: Kernel SHAP for few players, and expected gradients for many."""
+"""SHAP values, by the shap library: from coalitions for few players, and expected gradients for many."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +15,9 @@ from fedcore.randomness import TORCH_GENERATOR
 
 ROWS_AT_ONCE = 64
 GRADIENT_STEPS = 12
-MOST_COALITIONS = 1024
+ORDERS = 2  # in which the players join, each forwards and backwards
+FEWEST_COALITIONS, MOST_COALITIONS = 180, 1024
+MOST_KERNEL_PLAYERS = 10
 
 
 class Attributions(NamedTuple):
@@ -49,7 +51,8 @@ def _attribute(game: Game, batch: Tensor, effort: int) -> Attributions:
 @torch.no_grad()
 def _by_coalitions(game: Game, batch: Tensor, effort: int) -> Tensor:
     players = len(game.names)
-    coalitions, weights = _kernel(players, min(effort * (2 * players + 160), MOST_COALITIONS))
+    count = max(ORDERS * (2 * players + 1), FEWEST_COALITIONS) * effort
+    coalitions, weights = estimator(players, min(count, MOST_COALITIONS))
     scores = []
     for some in coalitions.to(game.device).split(game.at_once(batch)):
         scores.append(game.scores(batch, some[:, None]).cpu())
@@ -58,10 +61,13 @@ def _by_coalitions(game: Game, batch: Tensor, effort: int) -> Tensor:
 
 
 @cache
-def _kernel(players: int, count: int) -> tuple[Tensor, Tensor]:
-    """The coalitions that Kernel SHAP tries, and each one's weight in each player's value.
+def estimator(players: int, count: int) -> tuple[Tensor, Tensor]:
+    """The coalitions that shap tries, and each one's weight in each player's value.
 
-    Its result is linear in the scores that it is given. So it explains, once, a function that only tells
+    Kernel SHAP is best where it can try much of them. Beyond that, its regression smears strong players'
+    interactions over the weak ones, which permutations do not.
+
+    Either's result is linear in the scores that it is given. So it explains, once, a function that only tells
     which coalition was asked for, and one matrix product then serves every row and class.
     """
     import shap
@@ -70,12 +76,16 @@ def _kernel(players: int, count: int) -> tuple[Tensor, Tensor]:
     units = np.eye(count + 2)
 
     def which(coalitions: Any) -> Any:
-        asked.extend(coalitions.copy())
+        asked.extend(np.array(coalitions, float))
         return units[len(asked) - len(coalitions) : len(asked)]
 
     with _numpy_seeded():
-        explainer = shap.KernelExplainer(which, np.zeros((1, players)))
-        weights = explainer.shap_values(np.ones(players), nsamples=count, l1_reg=False)
+        if players <= MOST_KERNEL_PLAYERS:
+            explainer = shap.KernelExplainer(which, np.zeros((1, players)))
+            weights = explainer.shap_values(np.ones(players), nsamples=count, l1_reg=False)
+        else:
+            explainer = shap.PermutationExplainer(which, lambda mask, row: (mask * row)[None])
+            weights = explainer(np.ones((1, players)), max_evals=count, silent=True).values[0]
     return torch.tensor(np.array(asked)).float(), torch.tensor(weights[:, : len(asked)])
 
 

@@ -4,7 +4,6 @@ import multiprocessing
 import signal
 import sys
 
-from fedcore.extras import EXPLAINERS
 from fedcore.job import Job
 
 if sys.platform == "win32":
@@ -22,7 +21,7 @@ def warm_up(job: Job) -> None:
             [
                 "fedcore.launch.bench",
                 *(["torch_geometric.nn"] if job.model.startswith(("gcn", "gin")) else []),
-                *(EXPLAINERS if job.explain else []),
+                *(["fedcore.explain.warm_up"] if job.explain else []),
             ]
         )
         resource_tracker.ensure_running()  # first, since starting it unblocks signals

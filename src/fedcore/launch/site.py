@@ -13,7 +13,6 @@ from fedcore.client.outbox import Outbox
 from fedcore.client.worker import Order, Worker
 from fedcore.data import Holding
 from fedcore.errors import FedcoreError, ProtocolError
-from fedcore.extras import EXPLAINERS
 from fedcore.job import Job
 from fedcore.launch.participation import leave, report_failure, site_folder, tasks
 from fedcore.layout import Tensors
@@ -88,8 +87,8 @@ class BuiltInSite:
         if not welcome.preparation:
             raise ProtocolError("The server did not say how to prepare the data.")
         self._on_ready(welcome)
-        for name in EXPLAINERS if job.explain else ():  # now, since within a task it would pass for a hang
-            importlib.import_module(name)
+        if job.explain:  # now, since within a task it would pass for a hang
+            importlib.import_module("fedcore.explain.warm_up")
         self._memory = SiteMemory(site_folder(self._out, site, welcome))
         self._welcome, self._worker = welcome, Worker(job, welcome.preparation)
         self._member = self._worker.enrol(
