@@ -35,7 +35,7 @@ def summaries(process):
 
 
 def test_bench_compares_the_three_modes_and_each_learns(fed):
-    bench = fed.command("bench", *(f"--mode={mode}" for mode in MODES), "--goal=0.9", "--json")
+    bench = fed.command("bench", *(f"--mode={mode}" for mode in MODES), "--goal=0.9", "--no-report", "--json")
     results = summaries(bench)
     assert [result["job"]["mode"] for result in results] == MODES
     for result in results:
@@ -145,7 +145,7 @@ def test_a_job_that_cannot_work_is_refused_with_the_cause(fed, options, message)
     ],
 )
 def test_the_command_that_a_refusal_offers_works(fed, options):
-    refusal = fed.command("bench", "--rounds", "1", *options.split()).ends(2)
+    refusal = fed.command("bench", "--rounds", "1", "--no-report", *options.split()).ends(2)
     offered = refusal.says(r"This would work:\n +fedcore (.*)")[1]
     assert ("--mode semi-async" in offered) == ("async" in options)
     fed.command(*shlex.split(offered)).ends()
@@ -222,7 +222,7 @@ def test_the_example_model_and_job(fed):
 
 def test_the_example_rule(fed):
     rule = f"--aggregator={ROOT}/examples/own_rule.py:clipped_mean"
-    assert summaries(fed.command("bench", rule, "--rounds=10", "--json"))[0]["accuracy"] > 0.8
+    assert summaries(fed.command("bench", rule, "--rounds=10", "--no-report", "--json"))[0]["accuracy"] > 0.8
 
 
 def test_the_example_loop(fed):

@@ -74,8 +74,13 @@ def unbroken(tmp_path_factory):
 
 
 def assert_like(fed, unbroken):
-    for key in ("model_sha256", "rounds", "updates", "rejected", "accuracy", "per_client"):
+    for key in ("model_sha256", "rounds", "updates", "rejected", "accuracy"):
         assert fed.summary[key] == unbroken[key]
+    untimed = {"rows_per_second": None, "mbps": None}
+    ours, theirs = (
+        {s: own | untimed for s, own in run["per_client"].items()} for run in (fed.summary, unbroken)
+    )
+    assert ours == theirs
     assert [event["round"] for event in fed.events("round")] == [1, 2, 3, 4, 5, 6]
     assert len(fed.events("update")) == 12
 

@@ -269,6 +269,8 @@ def test_only_weights_and_sums_leave_a_site(fed, hostile):
         "frozen_digest",
         "examples",
         "holding",
+        "resources",
+        "shares_rows",
         "tensors",
     }
     shapes = {}
@@ -276,6 +278,15 @@ def test_only_weights_and_sums_leave_a_site(fed, hostile):
         line.send("task", vector(np.zeros(650)), id=number, kind=kind)
         reply = line.receive("reply")
         shapes |= {name: array.shape for name, array in reply.pop("tensors").items()}
-        assert reply.keys() == {"type", "task", "examples", "metrics", "validation", "work", "seconds"}
-        assert reply["metrics"].keys() <= {"loss", "first_loss", "peak_loss", "accuracy"}
+        assert reply.keys() == {
+            "type",
+            "task",
+            "examples",
+            "metrics",
+            "validation",
+            "work",
+            "seconds",
+            "withheld",
+        }
+        assert reply["metrics"].keys() <= {"loss", "loss_rms", "first_loss", "peak_loss", "accuracy"}
     assert shapes == {"trainable.float32": (650,), "confusion": (10, 10), "ranks": (10, 2, 200)}

@@ -119,7 +119,9 @@ def test_updates_beyond_the_staleness_limit_are_discarded(fed):
 
 def test_a_full_buffer_is_sync(fed):
     for mode in ("sync", "semi-async"):
-        fed.command("bench", "--clients=3", "--rounds=4", "--buffer=3", "--mode", mode, "--out", mode).ends()
+        fed.command(
+            "bench", "--clients=3", "--rounds=4", "--buffer=3", "--no-report", "--mode", mode, "--out", mode
+        ).ends()
     sync, buffered = (fed.folder / mode / "model.safetensors" for mode in ("sync", "semi-async"))
     assert all(load_file(buffered)[name].equal(tensor) for name, tensor in load_file(sync).items())
 

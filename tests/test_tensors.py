@@ -58,7 +58,9 @@ def test_batchnorm_under_every_aggregator(fed, aggregator, mode):
 
         return body
 
-    fed.serve_external(5, 1, "--aggregator", aggregator, "--mode", mode, "--buffer=5")
+    fed.serve_external(
+        5, 1, "--aggregator", aggregator.replace("bulyan", "bulyan:f=0"), "--mode", mode, "--buffer=5"
+    )
     fed.sites([batches(count) for count in (1, 2, 3, 4, 5)], [normed() for _ in range(5)])
     means = 5 * (1 - 0.9 ** torch.arange(1.0, 6))
     averaging = aggregator in ("fedavg", "iflf")
