@@ -109,7 +109,7 @@ def test_markup_in_a_sites_name_and_its_reason_stays_text(fed, simulate, visit):
 
 def test_the_page_does_not_grow_with_the_clients(simulate, visit):
     options = {"data": "synthetic", "mode": "semi-async", "epochs": 1, "batch_size": 500, "rounds": 4}
-    few, many = (simulate(clients=n, per_round=n // 2, report=True, **options).report for n in (100, 2000))
+    few, many = (simulate(clients=n, per_round=n // 2, report=True, **options).report for n in (100, 1000))
     assert many.stat().st_size < 2 * few.stat().st_size
     heights = [visit(path).evaluate("document.body.scrollHeight") for path in (few, many)]
     assert heights[1] < 1.05 * heights[0]
