@@ -1,13 +1,17 @@
-"""A loopback TCP proxy that cuts, stalls and delays its connections."""
+"""A loopback TCP proxy that cuts, stalls, delays and throttles its connections."""
 
 import socket
 import threading
 import time
 from contextlib import suppress
 
+OVERSLEEP = 0.002  # made up for afterwards, or the line would be slower than it says
+
 
 class Proxy:
-    def __init__(self, target_port):
+    def __init__(self, target_port, mbps=None):
+        """All connections share `mbps` megabits a second, in each direction."""
+        self._mbps, self._free_at, self._lock = mbps, {True: 0.0, False: 0.0}, threading.Lock()
         self._target = ("127.0.0.1", target_port)
         self._listening = socket.create_server(("127.0.0.1", 0))
         self.port = self._listening.getsockname()[1]
@@ -49,6 +53,12 @@ class Proxy:
             self._pump(near, far, True)
             down.join()
 
+    def _wait_for_the_line(self, size, upwards):
+        with self._lock:
+            start = max(self._free_at[upwards], time.monotonic() - OVERSLEEP)
+            until = self._free_at[upwards] = start + size * 8e-6 / self._mbps
+        time.sleep(max(0, until - time.monotonic()))
+
     def _pump(self, source, sink, upwards):
         try:
             while data := source.recv(1 << 16):
@@ -56,6 +66,8 @@ class Proxy:
                     time.sleep(0.02)
                 if time.monotonic() < self._delayed_until:
                     time.sleep(0.1)
+                if self._mbps:
+                    self._wait_for_the_line(len(data), upwards)
                 self.bytes_up += len(data) * upwards
                 if self.cut_after_bytes_up is not None and self.bytes_up > self.cut_after_bytes_up:
                     self.cut_after_bytes_up = None

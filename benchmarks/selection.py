@@ -3,8 +3,6 @@
 .venv/bin/python benchmarks/selection.py DATA_FOLDER [training] [choosing] [published] [--seeds 2]
 """
 
-import multiprocessing
-import os
 import statistics
 import time
 
@@ -12,18 +10,18 @@ import numpy as np
 import pandas
 import torch
 from harness import HERE, print_tables, simulated, spread, staged
+from watching import watched_all
 
 import fedcore
-from fedcore.aggregation.server_step import SERVER_STEPS, Sgd
 from fedcore.data.population import SharedSet
 from fedcore.job import make_job
-from fedcore.models import Binding
 from fedcore.preparing.encoding import encode_holding
 from fedcore.selection import SELECTORS, Candidates, Site
 from fedcore.tables import Reading
 
 GOAL = 0.75
-COMPARED = [name for name in SELECTORS.pieces if name not in ("full", "first")]
+PACING = ("semisync", "by-delay", "safa", "fedat", "compass")  # asynchrony.py has these
+COMPARED = [name for name in SELECTORS.pieces if name not in ("full", "first", *PACING)]
 CHANGING = ["random", "oort", "balanced"]
 RANKING = [
     "active",
@@ -39,55 +37,12 @@ RANKING = [
 ]
 
 
-@SERVER_STEPS.register("watched")
-class Watched(Sgd):
-    """The default step, which also scores each new model. The live score would depend on who is chosen."""
-
-    watch = None
-
-    def apply(self, weights, delta):
-        Watched.watch(weights := super().apply(weights, delta))
-        return weights
-
-
 def rows_of(summary, fold):
     """The saved model, and every site's inputs and labels of one fold: 0 for training, 2 for test."""
     model, job = fedcore.load(summary["folder"]), make_job(summary["job"])
     holdings = map(SharedSet(job, Reading()).divide(job).holding, range(job.clients))
     rows = [encode_holding(holding, model.preparation, None)[fold] for holding in holdings]
     return model.module, torch.cat([own.flat() for own in rows]), torch.cat([own.labels for own in rows])
-
-
-def one_seed(folder, seed):
-    settings = {"data": f"femnist:{folder}/femnist", "model": "mlp", "seed": seed, "volunteers": 0.01}
-    settings |= {"workers": 1, "report": False}
-
-    @torch.no_grad()
-    def watch(weights):
-        if max(scores, default=0) < GOAL:
-            binding.load({"trainable.float32": weights})
-            scores.append((model(inputs).argmax(dim=1) == labels).float().mean().item())
-
-    with staged() as stage:
-        model, inputs, labels = rows_of(
-            fedcore.simulate(rounds=1, out=stage.folder / "first", **settings).summary, 2
-        )
-    binding, Watched.watch, runs = Binding(model), watch, []
-    for change, selector in [*((None, name) for name in COMPARED), *((50, name) for name in CHANGING)]:
-        scores = []
-        with staged() as stage:
-            options = {"selector": selector, "speed_change": change, "server_step": "watched:momentum=0.9"}
-            result = fedcore.simulate(out=stage.folder / "run", **options, **settings)
-            seconds = result.rounds.time[len(scores) - 1] if scores[-1] >= GOAL else None
-        sites = result.per_client.accuracy.dropna()
-        found = {
-            "change": bool(change),
-            "selector": selector,
-            "to_goal": seconds,
-            "worst": sites.nsmallest(len(sites) // 10).mean(),
-        }
-        runs.append(result.runs.assign(**found))
-    return pandas.concat(runs)
 
 
 def training(folder, seeds):
@@ -100,8 +55,15 @@ def training(folder, seeds):
         "Even turns",
         "MB up",
     ]
-    with multiprocessing.get_context("spawn").Pool(min(seeds, os.cpu_count())) as pool:
-        runs = pandas.concat(pool.starmap(one_seed, [(folder, seed) for seed in range(seeds)]))
+    common = {"data": f"femnist:{folder}/femnist", "model": "mlp", "volunteers": 0.01, "goal": GOAL}
+    cells = [*((None, name) for name in COMPARED), *((50, name) for name in CHANGING)]
+    frames = watched_all(
+        [common | {"speed_change": change, "selector": name} for change, name in cells], seeds
+    )
+    runs = pandas.concat(
+        own.assign(change=bool(change), selector=name)
+        for (change, name), own in zip(cells, frames, strict=True)
+    )
     for (change, selector), own in runs.groupby(["change", "selector"], sort=False):
         seconds = own.to_goal.astype(float).mean(skipna=False)
         random = runs[(runs.change == change) & (runs.selector == "random")].to_goal.mean()

@@ -42,6 +42,18 @@ def in_thread(function, *arguments):
     return future
 
 
+def dying_in_round_five(*words):
+    from fedcore.programs.run import Run
+
+    def save(run, save=Run.save):
+        if run.progress.rounds >= 5:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return save(run)
+
+    Run.save = save
+    forked.command(*words)
+
+
 class Vector(torch.nn.Module):
     def __init__(self, size=3, value=0.0, dtype=torch.float32):
         super().__init__()
@@ -165,6 +177,18 @@ class Federation:
         finals = [future.result(WAIT) for future in futures]
         self.server.ends()
         return finals
+
+    def run_through_a_kill(self, options):
+        """The server and one site die as the fifth round ends, and the same commands finish the run."""
+        flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
+        authority.provide_local(self.certs, ids := [str(n + 1) for n in range(options["clients"])], hosts=[])
+        self.serve(*flags, entry=dying_in_round_five)
+        sites = list(map(self.join, ids))
+        self.server.ends(-signal.SIGKILL)
+        sites[0].kill()
+        self.serve(*flags).says("Resuming")
+        for process in (self.join(1), *sites[1:], self.server):
+            process.ends()
 
     def raw(self, site, **options):
         authority.provide_local(self.certs, [str(site)])

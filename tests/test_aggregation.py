@@ -1,6 +1,7 @@
 """Rules against values worked out by hand, and against slow, literal versions of their definitions."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from fedcore.aggregation import (
 )
 from fedcore.aggregation.krum import krum_scores
 from fedcore.errors import BadUpdate
+from fedcore.job import make_job
 
 SCALARS = torch.tensor([0, 1, 2.5, 4.5, 7, 50, 60])[:, None]
 
@@ -31,6 +33,20 @@ def random_rows(count, size, seed=0):
 def update(site, delta, **fields):
     defaults = {"statistics": torch.empty(0), "counters": torch.empty(0, dtype=torch.int64), "examples": 1}
     return Update(site=str(site), delta=torch.as_tensor(delta, dtype=torch.float32), **defaults | fields)
+
+
+def attached(aggregator, size=1, rows=None, **options):
+    """With a view of a run that the test can change."""
+    rows = rows or {"0": 1, "1": 1}
+    view = {
+        "weights": torch.zeros(size),
+        "version": 0,
+        "rounds": 0,
+        "updates": 0,
+        "all_rows": sum(rows.values()),
+    }
+    aggregator.attach(SimpleNamespace(job=make_job({"clients": len(rows)} | options), rows=rows, **view))
+    return aggregator
 
 
 def combined(spec, updates):

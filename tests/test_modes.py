@@ -100,7 +100,7 @@ def test_equal_updates_give_the_same_step_from_one_version_or_from_three(fed):
 
 
 def test_a_time_window_aggregates_what_has_arrived_and_carries_the_rest(fed):
-    fed.serve_external(3, 5, "--mode=semi-async", "--deadline=0.3")
+    fed.serve_external(3, 5, "--mode=semi-async", "--deadline=0.3", "--aggregator=fedavg")
     (a, _, c), tasks = seated(fed, 3)
     a.reply(tasks[0], 1)
     assert start_of(a.task()) == 1
@@ -119,9 +119,8 @@ def test_updates_beyond_the_staleness_limit_are_discarded(fed):
 
 def test_a_full_buffer_is_sync(fed):
     for mode in ("sync", "semi-async"):
-        fed.command(
-            "bench", "--clients=3", "--rounds=4", "--buffer=3", "--no-report", "--mode", mode, "--out", mode
-        ).ends()
+        job = ["--clients=3", "--rounds=4", "--buffer=3", "--aggregator=fedavg", "--no-report"]
+        fed.command("bench", *job, "--mode", mode, "--out", mode).ends()
     sync, buffered = (fed.folder / mode / "model.safetensors" for mode in ("sync", "semi-async"))
     assert all(load_file(buffered)[name].equal(tensor) for name, tensor in load_file(sync).items())
 

@@ -12,6 +12,8 @@ from federation import adding, until
 from hospitals import patients
 from PIL import Image
 
+from fedcore.cli.explain import VALUES
+
 SITE = "<img src=x onerror=alert(1)>"
 COLUMN = "</text><script>alert(2)</script>"
 CLASS = "$\\bad{$ <b>&amp;"
@@ -157,3 +159,14 @@ def test_tensorboard_has_every_round(simulate):
     logged = EventAccumulator(f"{result.summary['folder']}/tensorboard").Reload().Scalars("accuracy")
     assert [event.step for event in logged] == [1, 2, 3, 4]
     assert [event.value for event in logged] == pytest.approx(result.rounds.accuracy.tolist())
+
+
+def test_a_page_replaces_no_file_that_is_not_ours(fed, simulate):
+    folder = simulate(rounds=1, model="linear").summary["folder"]
+    for name, words in {
+        "mine.html": ["report", folder, "--out=mine.html"],
+        VALUES: ["explain", f"{folder}/model.safetensors", "digits", "--out=."],
+    }.items():
+        (fed.folder / name).write_text("mine")
+        assert "fedcore did not write it" in fed.command(*words).ends(2).log
+        assert (fed.folder / name).read_text() == "mine"

@@ -10,22 +10,19 @@ import numpy as np
 import pytest
 import scipy.optimize
 import torch
-from federation import Vector, adding, until
-from harness import read_events
+from federation import Vector, adding
 from hospitals import population_of
 from raw import RawServer
 from safetensors.torch import load_file
 
 import fedcore
 from fedcore.data.dataset import dataset_of
-from fedcore.errors import BadUpdate, Refused
+from fedcore.errors import Refused
 from fedcore.identity import authority
 from fedcore.job import make_job
 from fedcore.messages import Reply
-from fedcore.models import Binding
 from fedcore.preparing.encoding import encode_holding
 from fedcore.selection import SELECTORS, Candidates, Site, ddqn
-from fedcore.thinning import restored, thinned
 
 DIGITS = dataset_of("digits").preparation
 RUNNABLE = [(name, mode) for name, piece in SELECTORS.pieces.items() for mode in piece.modes]
@@ -157,16 +154,6 @@ def test_pyramid_fills_idle_time_and_thins_by_rank():
     assert [1 - selector.terms(site)["kept"] for site in sites] == pytest.approx(
         [0.1 + 1 / 3, 0.1, 0.1 + 1 / 6]
     )
-
-
-def test_thinning_keeps_the_largest_changes():
-    layout, start = Binding(Vector(10)).layout, {"trainable.float32": torch.ones(10)}
-    change = torch.tensor([1.0, -9, 2, 8, 0, 0, -3, 0, 7, 0])
-    sent = thinned(layout, 0.3, {"trainable.float32": 1 + change}, start)
-    assert sum(tensor.nbytes for tensor in sent.values()) == 2 + 3 * 4
-    assert torch.equal(restored(layout, sent, start)["trainable.float32"], 1 + change * (change.abs() > 3))
-    with pytest.raises(BadUpdate):
-        restored(layout, sent | {"mask": sent["mask"] | 1}, start)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -460,11 +447,6 @@ def test_a_straggler_that_answers_during_the_uploads_is_late_and_not_next_rounds
 )
 def test_a_resumed_run_gives_the_unbroken_runs_model(fed, simulate, selector, aggregator):
     options = {"selector": selector, "aggregator": aggregator, "clients": 5, "per_round": 3, "rounds": 12}
-    flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
-    words = ["bench", "--no-report", "--out=run", "--speeds=equal:seconds=0.0002", *flags]
-    first = fed.command(*words)
-    until(lambda: len(read_events(fed.run, "round")) >= 5)
-    first.kill()
-    assert "Resuming" in fed.command(*words).ends().log
+    fed.run_through_a_kill(options)
     unbroken = load_file(f"{simulate(**options).summary['folder']}/model.safetensors")
     torch.testing.assert_close(fed.model, unbroken, atol=1e-4, rtol=0)

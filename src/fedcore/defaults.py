@@ -1,5 +1,6 @@
 """Formats of data, and the settings that work for each untuned. docs/data.md gives what they reach."""
 
+from collections.abc import Mapping
 from typing import Any
 
 TABLE = "table"
@@ -26,17 +27,75 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "molecules": _GRAPHS,
 }
 
-# A barrier makes a larger cohort slower. Without one, more clients at once finish sooner.
-WITHOUT_BARRIER: dict[str, dict[str, Any]] = {"femnist": {"per_round": 40, "rounds": 100, "lr": 0.12}}
+
+def suited_to(data_format: str, mode: str, aggregator: str) -> dict[str, Any]:
+    """A barrier makes a larger cohort slower. Without one, more of FEMNIST's many writers finish sooner."""
+    if data_format != "femnist" or mode == "sync":
+        return DEFAULTS[data_format]
+    return DEFAULTS[data_format] | {
+        "per_round": 40,
+        "rounds": 100,
+        "lr": 0.2 if _is_fair(aggregator) else 0.12,
+    }
 
 
-def server_step_for(data_format: str, mode: str, rounds: int) -> str:
+def _is_fair(aggregator: str) -> bool:
+    return _name_in(aggregator) == "fair"
+
+
+def _name_in(spec: str) -> str:
+    return spec.rpartition("+")[2].partition(":")[0].strip()
+
+
+WITH_EVERY_SITE = ("full", "safa")  # selectors
+
+# What a piece needs around it, unless the job says otherwise. Each sees what those before it have set.
+_OWN_STEP = {"server_step": "sgd"}  # it gives a whole step or a whole model, which momentum would overshoot
+_PACED = _OWN_STEP | {"mode": "semi-async", "aggregator": "fedavg"}
+_IMPLIED: dict[tuple[str, str], dict[str, Any]] = {
+    ("selector", "safa"): _PACED | {"max_staleness": 5},
+    ("selector", "fedat"): _PACED | {"staleness": "constant"},
+    ("selector", "compass"): _PACED,
+    ("codec", "sign"): {"aggregator": "vote"},
+    ("codec", "sketch"): _OWN_STEP | {"aggregator": "fedavg"},
+    **{
+        ("aggregator", name): _OWN_STEP
+        for name in ("vote", "age", "temporal", "dvw", "ca2fl", "stale-weight", "shares", "dual")
+    },
+}
+
+
+def implied_by(given: Mapping[str, Any]) -> dict[str, Any]:
+    def named(option: str) -> str:
+        return _name_in(str({**implied, **given}.get(option)))
+
+    implied: dict[str, Any] = {}
+    for (option, name), settings in _IMPLIED.items():
+        if named(option) == name:
+            implied = settings | implied
+    # Whoever chooses a discount or the blend of whole models wants just that, with no correction on top.
+    if (
+        named("mode") in ("semi-async", "async")
+        and "staleness" not in given
+        and named("server_step") != "mix"
+    ):
+        implied = {"aggregator": "fair"} | implied
+    return implied
+
+
+def usual_buffer(per_round: int) -> int:
+    return max(2, min(10, per_round // 2))  # FedBuff recommends 10
+
+
+def server_step_for(data_format: str, mode: str, rounds: int, per_round: int, aggregator: str) -> str:
     """Momentum undoes most of the harm of sites that differ. A short run gets less, or it would overshoot."""
     momentum = min(0.9, round(1 - 8 / rounds, 2))
-    if mode == "async":
+    if mode == "async" and not _is_fair(aggregator):
         return "mix"
     if "lr_decay" not in DEFAULTS[data_format] or momentum <= 0:
         return "sgd"
+    if mode == "async":  # as long a memory, counted in updates, as in semi-async
+        return f"qhm:momentum={1 - 0.02 / usual_buffer(per_round):.4g}"
     return f"sgd:momentum={momentum}" if mode == "sync" else "qhm"
 
 

@@ -10,41 +10,33 @@ from typing import Any, Literal
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from fedcore.defaults import DEFAULTS, TABLE, WITHOUT_BARRIER, server_step_for, split_data
+from fedcore.defaults import (
+    DEFAULTS,
+    TABLE,
+    WITH_EVERY_SITE,
+    implied_by,
+    server_step_for,
+    split_data,
+    suited_to,
+)
 from fedcore.errors import Refused
 from fedcore.pieces import names_a_file
+from fedcore.presets import METHODS, POOLED
 from fedcore.text import flag, suggest
 
 FORMAT = 1
 EXTERNAL = "external"
 MAX_CLIENTS = 1_000_000
 EXPERIMENT_CLIENTS = 10
-POOLED = "pooled"
 
 Mode = Literal["sync", "semi-async", "async"]
-
-# Published methods, as presets of the other options.
-METHODS: dict[str, dict[str, Any]] = {
-    "fedavg": {"mode": "sync", "aggregator": "fedavg", "server_step": "sgd", "local": "plain"},
-    "iflf": {"aggregator": "iflf", "server_step": "sgd", "modulation": "variance", "explain": True},
-    "fedprox": {"server_step": "sgd", "local": "prox:mu=0.01", "partial_work": True},
-    "fedavgm": {"server_step": "sgd:momentum=0.9"},
-    "fedadam": {"server_step": "adam"},
-    "fedyogi": {"server_step": "yogi"},
-    "fedadagrad": {"server_step": "adagrad"},
-    "fedasync": {"mode": "async", "server_step": "mix:alpha=0.6", "local": "prox:mu=0.005"},
-    "fedbuff": {"mode": "semi-async", "aggregator": "fedavg:by_size=false", "server_step": "sgd"},
-    POOLED: {"mode": "sync", "selector": "first"},
-    "local": {"mode": "sync", "local": "alone"},
-}
 
 # Options that name columns. Each may be repeated, which makes a list and not a comparison.
 LISTS = ("drop", "category", "number")
 COLUMNS = ("target", "event", "site_column", *LISTS)
 DATA_OPTIONS = frozenset({"data", "task", "image_size", "partition", "clients", "seed", *COLUMNS})
 
-# The options that run at the sites. If one names a file, each site must name its own copy.
-SITE_CODE = ("model", "local", "partition")
+SITE_CODE = ("model", "local", "partition", "codec", "split")  # these run at the sites
 
 SIMULATION_ONLY = ("bandwidth", "availability", "trace")
 EXPERIMENT_ONLY = ("speeds", "speed_change", "dropout", "volunteers", "attack", *SIMULATION_ONLY)
@@ -55,6 +47,10 @@ ADJUSTABLE = frozenset({"deadline", "quorum", "patience", "max_examples", "repor
 
 def _option(default: Any, description: str, **limits: Any) -> Any:
     return Field(default, description=description, **limits)
+
+
+def _is_none(value: object) -> bool:
+    return value is None
 
 
 class Job(BaseModel):
@@ -98,13 +94,21 @@ class Job(BaseModel):
     method: str | None = _option(None, f"A published method, as a preset: {', '.join(METHODS)}.")
     mode: Mode = _option("sync", "When updates are applied: sync, semi-async or async.")
     aggregator: str = _option(
-        "fedavg", "How updates are combined, such as auto, nnm:f=2+krum:f=2 or FILE.py:name."
+        "fedavg",
+        "How updates are combined, such as auto, nnm:f=2+krum:f=2 or FILE.py:name.  "
+        "[default: fedavg; outside sync, fair]",
     )
     selector: str = _option("random", "How sites are chosen, such as balanced or oort.")
     local: str = _option("plain", "The rule for local training.")
     server_step: str = _option(None, "How the aggregate moves the model.  [default: by data and mode]")
     staleness: str = _option("polynomial", "How old updates are discounted: constant, polynomial, hinge.")
     modulation: str = _option("steady", "How the server adjusts the sites' learning rate: steady, variance.")
+    codec: str | None = _option(
+        None, "How updates are compressed, such as top-k, double-ended or int8.", exclude_if=_is_none
+    )
+    split: str | None = _option(
+        None, "Send only part of the model: layerwise or branches.", exclude_if=_is_none
+    )
 
     clients: int = _option(
         2, "Sites to wait for.  [default: 2; in bench the data's own, or 10]", ge=1, le=MAX_CLIENTS
@@ -154,6 +158,10 @@ class Job(BaseModel):
         """The options that make `other` another job, as opposed to the same one adjusted."""
         return [key for key, value in self if key not in ADJUSTABLE and getattr(other, key) != value]
 
+    def site_files(self) -> dict[str, str]:
+        """The options for which each site must name its own copy of a file."""
+        return {name: spec for name in SITE_CODE if names_a_file(spec := getattr(self, name) or "")}
+
     def to_toml(self) -> str:
         return tomli_w.dumps({"format": FORMAT, **self.model_dump(exclude_none=True)})
 
@@ -176,13 +184,12 @@ def make_job(settings: Mapping[str, Any]) -> Job:
     if given.get("model") == EXTERNAL:  # fedcore never sees those sites' rows
         preset = preset | {"explain": False}
     given = ({"data": TABLE} if "target" in given else {}) | preset | given
-    data_format = split_data(_validate(given).data)[0]
-    suited = DEFAULTS[data_format] | (
-        WITHOUT_BARRIER.get(data_format, {}) if given.get("mode", "sync") != "sync" else {}
-    )
+    given = implied_by(given) | given
+    job = _validate(given)
+    suited = suited_to(data_format := split_data(job.data)[0], job.mode, job.aggregator)
     job = _validate(suited | given)
     dependent: dict[str, Any] = {"per_round": min(job.clients, suited.get("per_round", job.clients))}
-    if job.selector == "full":
+    if job.selector.partition(":")[0] in WITH_EVERY_SITE:
         dependent["per_round"] = job.clients
     if job.optimizer == "adam":
         dependent["lr"] = 0.003
@@ -190,10 +197,9 @@ def make_job(settings: Mapping[str, Any]) -> Job:
         dependent["lr"] = min(suited["lr"], 0.1)
     if method == POOLED:  # as many passes over the rows as the federation makes
         dependent |= {"per_round": 1, "rounds": math.ceil(job.rounds * dependent["per_round"] / job.clients)}
-    rounds = _validate(suited | dependent | given).rounds
-    return _validate(
-        suited | dependent | {"server_step": server_step_for(data_format, job.mode, rounds)} | given
-    )
+    job = _validate(suited | dependent | given)
+    step = server_step_for(data_format, job.mode, job.rounds, job.per_round, job.aggregator)
+    return _validate(suited | dependent | {"server_step": step} | given)
 
 
 def _is_unset(key: str, value: Any) -> bool:

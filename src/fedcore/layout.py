@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fedcore.errors import FedcoreError
 from fedcore.messages import Entry, Role
-from fedcore.wire.frames import ITEM_BYTES, Specs, TensorSpec, mismatch, total_bytes
+from fedcore.wire.frames import ITEM_BYTES, Specs, TensorSpec, UpTo, mismatch, total_bytes
 
 Tensors = Mapping[str, Tensor]
 
@@ -24,6 +24,7 @@ DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEM_BY
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 MOVING: tuple[Role, ...] = ("trainable", "statistic", "counter")
 MAX_MODEL_BYTES = 256 * 2**30
+PACKED = "packed"  # encoded bytes, in place of the trainable segments
 
 
 class Weights(NamedTuple):
@@ -56,15 +57,18 @@ class Layout:
                 segments[segment] = TensorSpec(entry.dtype, (stop,))
         self.moving: Specs = {name: spec for role in MOVING for name, spec in self._segments[role].items()}
         self.frozen: Specs = self._segments["frozen"]
+        self.buffers: Specs = {**self._segments["statistic"], **self._segments["counter"]}
+        self.trainable_size = sum(spec.shape[0] for spec in self._segments["trainable"].values())
+        self.trainable_bytes = total_bytes(self._segments["trainable"])
         self.whole: Specs = {**self.moving, **self.frozen}
         self.variances = [
             e.name for e in self.entries if e.role == "statistic" and e.name.endswith("running_var")
         ]
-        self._wide_and_empty = {role: torch.empty(0, dtype=self._wide_dtype(role)) for role in MOVING}
+        self._wide_and_empty = {role: torch.empty(0, dtype=self.wide_dtype(role)) for role in MOVING}
         if total_bytes(self.whole) > MAX_MODEL_BYTES:
             raise FedcoreError(f"the model is larger than the limit of {MAX_MODEL_BYTES >> 30} GiB")
 
-    def _wide_dtype(self, role: Role) -> torch.dtype:
+    def wide_dtype(self, role: Role) -> torch.dtype:
         if role == "counter":
             return torch.int64
         return torch.float64 if f"{role}.float64" in self._segments[role] else torch.float32
@@ -93,6 +97,19 @@ class Layout:
             return problem
         name = next(name for name, entry in self.by_name.items() if theirs[name] != entry)
         return f"'{name}' is {_role(theirs[name])} where the federation's is {_role(self.by_name[name])}"
+
+    def packed(self, most_bytes: int) -> Specs:
+        return {PACKED: UpTo("uint8", (most_bytes,)), **self.buffers}
+
+    def with_buffers(self, tensors: Tensors, segments: Tensors) -> dict[str, Tensor]:
+        return {**tensors, **{name: segments[name] for name in self.buffers}}
+
+    def among_trainable(self, name: str) -> slice:
+        """Where an entry is in `Weights.trainable`."""
+        segment, start, stop = self.places[name]
+        sizes = [spec.shape[0] for spec in self._segments["trainable"].values()]
+        before = sum(sizes[: list(self._segments["trainable"]).index(segment)])
+        return slice(before + start, before + stop)
 
     def view(self, segments: Tensors, name: str) -> Tensor:
         segment, start, stop = self.places[name]
@@ -128,12 +145,16 @@ class Layout:
 
     def narrow(self, weights: Weights) -> dict[str, Tensor]:
         """The inverse of `widen`: segments in the model's own dtypes."""
-        segments = {}
+        segments: dict[str, Tensor] = {}
         for role, flat in zip(MOVING, weights, strict=True):
-            start = 0
-            for name, (dtype, (size,)) in self._segments[role].items():
-                segments[name] = flat[start : start + size].to(DTYPES[dtype])
-                start += size
+            segments |= self.narrow_role(flat, role)
+        return segments
+
+    def narrow_role(self, flat: Tensor, role: Role) -> dict[str, Tensor]:
+        segments, start = {}, 0
+        for name, (dtype, (size,)) in self._segments[role].items():
+            segments[name] = flat[start : start + size].to(DTYPES[dtype])
+            start += size
         return segments
 
     def change(self, trained: Tensors, start: Tensors) -> Tensor:

@@ -21,7 +21,9 @@ Name = Annotated[str, Field(max_length=500)]
 Reason = Annotated[str, Field(max_length=MAX_REASON_LENGTH)]
 Role = Literal["trainable", "statistic", "counter", "frozen", "alias"]
 Resource = Literal["speed", "bandwidth", "memory", "battery", "cost"]
-TaskKind = Literal["upload", "probe", "labels", "rows", "train", "fetch", "evaluate", "explain", "finish"]
+TaskKind = Literal[
+    "upload", "probe", "labels", "rows", "train", "fetch", "validate", "evaluate", "explain", "finish"
+]
 
 
 class Entry(NamedTuple):
@@ -43,6 +45,10 @@ class Validation(NamedTuple):
 
 class Message(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    def fields(self) -> dict[str, Any]:
+        """As they travel."""
+        return self.model_dump()
 
 
 class Hello(Message):
@@ -142,6 +148,7 @@ class Task(Message):
 
 
 WITHOUT_WEIGHTS = ("upload", "labels", "rows", "fetch")
+WITH_THE_MODEL = ("probe", "train", "evaluate", "explain", "finish")  # `validate` comes with another site's
 
 
 class Remind(Message):
@@ -170,6 +177,10 @@ class Reply(Message):
     work: Annotated[float, Field(ge=0, le=MOST_WORK)] = 1.0  # what it really did, as in a task
     seconds: Seconds = 0.0  # spent at the site; the rest of a task's time was the network's
     withheld: bool = False  # under the task's threshold, so no tensors come
+
+    def fields(self) -> dict[str, Any]:
+        """Without those at their defaults, which would be a good part of a compressed upload."""
+        return {"type": self.type, **self.model_dump(exclude_defaults=True)}
 
 
 class Failure(Message):

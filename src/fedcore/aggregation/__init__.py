@@ -1,7 +1,12 @@
 """Combining updates, and moving the model by the result."""
 
 from fedcore.aggregation import auto as auto
-from fedcore.aggregation.base import Aggregate, Aggregator, Standing, Update
+from fedcore.aggregation import cached as cached
+from fedcore.aggregation import fair as fair
+from fedcore.aggregation import taylor as taylor
+from fedcore.aggregation import vote as vote
+from fedcore.aggregation import weighting as weighting
+from fedcore.aggregation.base import Aggregate, Aggregator, Overview, Standing, Update, Wrapping
 from fedcore.aggregation.centres import geometric_median
 from fedcore.aggregation.coordinatewise import median, trimmed_mean
 from fedcore.aggregation.fronts import FRONTS, Front, build_aggregator
@@ -25,9 +30,11 @@ __all__ = [
     "Front",
     "Iflf",
     "Modulation",
+    "Overview",
     "ServerStep",
     "Standing",
     "Update",
+    "Wrapping",
     "build_aggregator",
     "bulyan",
     "geometric_median",

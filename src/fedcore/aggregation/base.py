@@ -3,10 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from fedcore.errors import Refused
+from fedcore.job import Job
 from fedcore.pieces import Stateful
 
 
@@ -24,6 +26,19 @@ class Update:
     start: Tensor | None = None  # the trainable weights that `delta` is measured from; only to be read
     lr: float = 1.0  # the learning rate of its task, times its share of the job's epochs
     metrics: Mapping[str, float] = field(default_factory=dict)
+    staleness: int = 0  # versions made since its task went out
+    decay: float = 1.0  # of the learning rate, in that time
+    steps: float = 1.0  # of local training, had it done the job's epochs
+    entries: Tensor | None = (
+        None  # under --split, a mask of those that travelled; the rest of `delta` is zero
+    )
+    counts: Tensor | None = None  # the site's rows of each class, if the split sends them
+
+    @property
+    def model(self) -> Tensor:
+        """The site's trainable weights."""
+        assert self.start is not None
+        return self.start + self.delta
 
 
 class Standing(NamedTuple):
@@ -42,9 +57,46 @@ class Aggregate:
     standings: Mapping[str, Standing] = field(default_factory=dict)
 
 
+class Overview(Protocol):
+    """What a rule may know besides the updates. It is always up to date, and only to be read."""
+
+    @property
+    def job(self) -> Job: ...
+
+    @property
+    def weights(self) -> Tensor:
+        """The server's trainable weights."""
+
+    @property
+    def version(self) -> int: ...
+
+    @property
+    def rounds(self) -> int:
+        """Those that are done."""
+
+    @property
+    def updates(self) -> int:
+        """Those that have gone into the model."""
+
+    @property
+    def rows(self) -> Mapping[str, int]:
+        """Of each site that takes part."""
+
+    @property
+    def all_rows(self) -> int: ...
+
+
 class Aggregator(Stateful, ABC):
     needs_cohort = False  # it compares updates with each other, so one at a time is meaningless
     minimum = 1  # the fewest updates for which `result` is sound
+    is_linear = False  # the result is a weighted sum of the deltas, by weights that do not depend on them
+    by_coordinate = False  # it ranks each weight's values, so where most are zero the result is
+    is_judged = False  # the sites score each update, so it needs their rows and nothing in front of it
+    overview: Overview
+
+    def attach(self, overview: Overview) -> None:
+        """Called before the first update, and after a restart. It may raise Refused."""
+        self.overview = overview
 
     @property
     def parts(self) -> dict[str, Stateful]:
@@ -65,3 +117,40 @@ class Aggregator(Stateful, ABC):
     @abstractmethod
     def reset(self) -> None:
         """Forget the updates added so far."""
+
+
+class Wrapping(Aggregator):
+    """Passes everything on to another rule. A subclass changes what goes in or what comes out."""
+
+    def __init__(self, rule: Aggregator) -> None:
+        if rule.is_judged:
+            raise Refused(
+                "This --aggregator has sites score each update as it was sent, so it works only alone."
+            )
+        self.rule, self.more_parts = rule, dict[str, Stateful]()
+        self.needs_cohort, self.minimum, self.by_coordinate = (
+            rule.needs_cohort,
+            rule.minimum,
+            rule.by_coordinate,
+        )
+
+    @property
+    def parts(self) -> dict[str, Stateful]:
+        inner = {f"then.{name}": part for name, part in self.rule.parts.items()}
+        return {"aggregator": self, **self.more_parts, **inner}
+
+    def attach(self, overview: Overview) -> None:
+        super().attach(overview)
+        self.rule.attach(overview)
+
+    def add(self, update: Update) -> None:
+        self.rule.add(update)
+
+    def rejected(self, site: str) -> None:
+        self.rule.rejected(site)
+
+    def result(self) -> Aggregate:
+        return self.rule.result()
+
+    def reset(self) -> None:
+        self.rule.reset()

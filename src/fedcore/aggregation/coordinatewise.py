@@ -14,7 +14,7 @@ Values = NDArray[np.floating[Any]]
 
 
 @AGGREGATORS.register("trimmed-mean")
-@needs(lambda f: 2 * f + 1)
+@needs(lambda f: 2 * f + 1, by_coordinate=True)
 def trimmed_mean(updates: Tensor, f: NonNegativeInt = 1) -> Tensor:
     """For each weight, the mean without the f lowest and f highest values (Yin et al. 2018).
     For a known number of attackers; best behind nnm."""
@@ -22,7 +22,7 @@ def trimmed_mean(updates: Tensor, f: NonNegativeInt = 1) -> Tensor:
 
 
 @AGGREGATORS.register("median")
-@needs(lambda: 1)
+@needs(lambda: 1, by_coordinate=True)
 def median(updates: Tensor) -> Tensor:
     """For each weight, the median; tolerates any minority of attackers (Yin et al. 2018).
     For up to half of them, among sites with like data."""

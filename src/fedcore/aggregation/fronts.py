@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from fedcore.aggregation.base import Aggregate, Aggregator, Update
+from fedcore.aggregation.base import Aggregate, Aggregator, Overview, Update, Wrapping
 from fedcore.aggregation.blocks import lengths_of, mixed, squared_distances
-from fedcore.aggregation.rule import AGGREGATORS, CohortAggregator, stacked, with_median_buffers
+from fedcore.aggregation.rule import AGGREGATORS, stacked, with_median_buffers
 from fedcore.errors import Refused
 from fedcore.pieces import Decay, Positive, Slot, Stateful
 from fedcore.randomness import generator
@@ -22,6 +22,9 @@ _JOINT = re.compile(r"\+(?![\d+])")  # not the plus of 1e+3
 
 
 class Front(Stateful, ABC):
+    compares = True  # otherwise it treats each update by itself, and also works in async
+    overview: Overview
+
     @abstractmethod
     def apply(self, updates: list[Update]) -> list[Update]:
         """Called with a whole cohort. The list and its tensors may be changed."""
@@ -146,25 +149,28 @@ def truncated(sizes: NDArray[np.int64], alpha: float) -> NDArray[np.int64]:
     return np.minimum(sizes, low)
 
 
-class Fronted(CohortAggregator):
+class Fronted(Wrapping):
     def __init__(self, front: Front, rule: Aggregator) -> None:
-        super().__init__()
-        self._front, self._rule, self.minimum = front, rule, front.needs(rule.minimum)
+        super().__init__(rule)
+        self._front, self.more_parts, self._updates = front, {"front": front}, list[Update]()
+        self.needs_cohort, self.minimum = front.compares or rule.needs_cohort, front.needs(rule.minimum)
 
-    @property
-    def parts(self) -> dict[str, Stateful]:
-        return {"front": self._front, **{f"then.{name}": part for name, part in self._rule.parts.items()}}
+    def attach(self, overview: Overview) -> None:
+        super().attach(overview)
+        self._front.overview = overview
 
-    def rejected(self, site: str) -> None:
-        self._rule.rejected(site)
+    def add(self, update: Update) -> None:
+        self._updates.append(update)
 
-    def combine(self, updates: list[Update]) -> Aggregate:
-        try:
-            for update in self._front.apply(updates):
-                self._rule.add(update)
-            return self._rule.result()
-        finally:
-            self._rule.reset()
+    def result(self) -> Aggregate:
+        self._updates.sort(key=lambda update: update.site)
+        for update in self._front.apply(self._updates):
+            self.rule.add(update)
+        return self.rule.result()
+
+    def reset(self) -> None:
+        super().reset()
+        self._updates = []
 
 
 def build_aggregator(spec: str) -> Aggregator:

@@ -29,7 +29,7 @@ def multi_krum(updates: Tensor, f: NonNegativeInt = 1, m: PositiveInt | None = N
 
 
 @AGGREGATORS.register("bulyan")
-@needs(lambda f: 4 * f + 3)
+@needs(lambda f: 4 * f + 3, by_coordinate=True)
 def bulyan(updates: Tensor, f: NonNegativeInt = 1) -> Tensor:
     """Krum again and again, then each weight's mean near its median (El Mhamdi et al. 2018).
     For attacks that hide in a few weights, if the cohort is large."""

@@ -3,17 +3,18 @@ from fedcore.aggregation.rule import AGGREGATORS
 from fedcore.aggregation.sums import WeightedMean
 
 
-@AGGREGATORS.register("fedavg")
-class FedAvg(Aggregator):
-    """The mean, weighted by each site's rows (McMahan et al. 2017)."""
+class Streaming(Aggregator):
+    """Stands on a weighted mean, so it holds no update."""
 
-    def __init__(self, *, by_size: bool = True) -> None:
-        self._by_size = by_size
-        self._mean: WeightedMean | None = None
+    _mean: WeightedMean | None = None
 
-    def add(self, update: Update) -> None:
+    def fold(self, update: Update, weight: float) -> None:
         self._mean = self._mean or WeightedMean(update)
-        self._mean.add(update, update.examples if self._by_size else 1)
+        self._mean.add(update, weight)
+
+    @property
+    def total_weight(self) -> float:
+        return self._mean.total if self._mean else 0
 
     def result(self) -> Aggregate:
         assert self._mean
@@ -21,3 +22,16 @@ class FedAvg(Aggregator):
 
     def reset(self) -> None:
         self._mean = None
+
+
+@AGGREGATORS.register("fedavg")
+class FedAvg(Streaming):
+    """The mean, weighted by each site's rows (McMahan et al. 2017)."""
+
+    is_linear = True
+
+    def __init__(self, *, by_size: bool = True) -> None:
+        self._by_size = by_size
+
+    def add(self, update: Update) -> None:
+        self.fold(update, update.examples if self._by_size else 1)

@@ -17,7 +17,7 @@ from fedcore.pieces import Slot, parameters
 Rule = TypeVar("Rule", bound=Callable[..., Tensor])
 
 
-def needs(minimum: Callable[..., int]) -> Callable[[Rule], Rule]:
+def needs(minimum: Callable[..., int], *, by_coordinate: bool = False) -> Callable[[Rule], Rule]:
     """Declare how many updates a rule needs, as a function of its parameters."""
 
     def declare(rule: Rule) -> Rule:
@@ -37,7 +37,7 @@ def needs(minimum: Callable[..., int]) -> Callable[[Rule], Rule]:
                 raise ValueError(f"{rule.__name__} needs {fewest(**settings)} updates, not {len(updates)}")
             return rule(updates.detach(), **settings)
 
-        vars(checked)["fewest"] = fewest
+        vars(checked).update(fewest=fewest, by_coordinate=by_coordinate)
         return cast(Rule, checked)
 
     return declare
@@ -71,7 +71,7 @@ class MatrixRule(CohortAggregator):
 
     def __init__(self, rule: partial[Tensor]) -> None:
         super().__init__()
-        self._rule = rule
+        self._rule, self.by_coordinate = rule, getattr(rule.func, "by_coordinate", False)
         if fewest := getattr(rule.func, "fewest", None):
             self.minimum = fewest(**rule.keywords)
 

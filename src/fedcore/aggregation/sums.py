@@ -57,8 +57,12 @@ class WeightedMean:
             torch.maximum(self._counters, update.counters, out=self._counters)
         self._weights[update.site] = weight
 
+    @property
+    def total(self) -> float:
+        return sum(sorted(self._weights.values()))
+
     def result(self) -> Aggregate:
-        total = sum(sorted(self._weights.values()))
+        total = self.total
         shares = {site: weight / total for site, weight in self._weights.items()}
         statistics = self._statistics.divided_by(total)
         return Aggregate(self._deltas.divided_by(total), statistics, self._counters, shares)

@@ -51,9 +51,11 @@ def explain(
     if len(numbers) > MOST_ROWS_SHOWN:
         raise Refused(f"Give --row at most {MOST_ROWS_SHOWN} times. {VALUES} has the values of many rows.")
     from fedcore.predicting import load
-    from fedcore.report.page import write_page
+    from fedcore.report.page import check_replaceable, write_page
     from fedcore.report.predictions import heading, predictions_page
 
+    out = out or RUNS / f"explanation-{datetime.now():%Y%m%d-%H%M%S}"
+    check_replaceable(out / PAGE, out / VALUES)
     with PlainDisplay():
         found = load(model_file, model=model).explain(file, encoding=encoding, sheet=sheet)
     is_images = found.game.preparation.inputs.kind == "images"
@@ -74,7 +76,6 @@ def explain(
         click.echo("\n".join([*map(printable, notes), table([["feature", "importance"], *strongest])]))
         for number, row in rows.items():
             click.echo(f"\n{printable(heading(number, row))}\n{_as_text(row)}")
-    out = out or RUNS / f"explanation-{datetime.now():%Y%m%d-%H%M%S}"
     images = [found.game.rows.inputs[n - 1].permute(1, 2, 0).cpu().numpy() for n in rows] if is_images else []
     write_page(out / PAGE, lambda: predictions_page(found.overall, notes, rows, images))
     _write_values(found, out / VALUES)

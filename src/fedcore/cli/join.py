@@ -23,6 +23,8 @@ from fedcore.text import printable
 @click.option("--model", metavar="FILE.py:function", help="This site's copy of the job's model file.")
 @click.option("--local", metavar="FILE.py:name", help="This site's copy of the job's local rule.")
 @click.option("--partition", metavar="FILE.py:name", help="This site's copy of the job's partition.")
+@click.option("--codec", metavar="FILE.py:name", help="This site's copy of the job's codec.")
+@click.option("--split", metavar="FILE.py:name", help="This site's copy of the job's split.")
 @click.option("--device", help="auto, cpu, cuda or cuda:N.  [default: as in the job]")
 @click.option(
     "--resources", metavar="KEY=X,...", help="For selectors: speed, bandwidth, memory, battery, cost."

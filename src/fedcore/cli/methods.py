@@ -4,8 +4,8 @@ from typing import Any
 import click
 
 from fedcore.cli.wording import table
-from fedcore.job import METHODS
 from fedcore.pieces import Slot, parameters
+from fedcore.presets import METHODS
 from fedcore.text import flag
 
 
@@ -14,6 +14,7 @@ def methods() -> None:
     """List every method and piece, with its parameters' defaults and its paper."""
     from fedcore.aggregation import AGGREGATORS, FRONTS, MODULATIONS, SERVER_STEPS, STALENESS
     from fedcore.attacks import ATTACKS
+    from fedcore.compression import CODECS, SPLITS
     from fedcore.data import DATASETS, PARTITIONS
     from fedcore.models import MODELS
     from fedcore.selection import SELECTORS
@@ -33,6 +34,8 @@ def methods() -> None:
         MODULATIONS,
         SELECTORS,
         LOCAL_RULES,
+        CODECS,
+        SPLITS,
     ]
     for slot in [*slots, MODELS, DATASETS, PARTITIONS, SPEEDS, BANDWIDTHS, AVAILABILITIES, ATTACKS]:
         rows = []

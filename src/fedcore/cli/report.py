@@ -31,8 +31,10 @@ def report(folders: tuple[Path, ...], out: Path | None) -> None:
         raise Refused(f"{page} is another run's report. Choose another --out.")
 
     from fedcore.report.comparison import write_comparison
+    from fedcore.report.page import check_replaceable
     from fedcore.report.single import write_report
 
+    check_replaceable(page)
     click.echo(
         printable(str(write_report(runs[0], page) if len(runs) == 1 else write_comparison(runs, page)))
     )

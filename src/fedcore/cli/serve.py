@@ -19,8 +19,8 @@ from fedcore.cli.wording import describe_result
 from fedcore.defaults import GENERATED, sites_bring_their_own, split_data
 from fedcore.errors import Refused
 from fedcore.identity.names import DEFAULT_HOST, DEFAULT_PORT, Address, site_id
-from fedcore.job import EXPERIMENT_ONLY, EXTERNAL, POOLED, SITE_CODE, Job, make_job
-from fedcore.pieces import names_a_file
+from fedcore.job import EXPERIMENT_ONLY, EXTERNAL, Job, make_job
+from fedcore.presets import POOLED
 from fedcore.text import flag, plural
 
 EXAMPLES_SHOWN = 4
@@ -110,15 +110,16 @@ def _how_to_join(job: Job, bound: Address, in_files: Address, certs: Path) -> li
         if in_files.is_loopback or in_files.port != bound.port:
             options["server"] = Address("THIS-HOST" if in_files.is_loopback else in_files.host, bound.port)
         sites = [{"certs": "site-NAME.pem", **options}]
+    files = job.site_files()
     if job.model == EXTERNAL:
         keywords = [
-            ", ".join(f"{k}={v if k == 'id' else repr(str(v))}" for k, v in site.items()) for site in sites
+            ", ".join(f"{k}={v if k == 'id' else repr(str(v))}" for k, v in (site | files).items())
+            for site in sites
         ]
         lines = [
             f"with fedcore.join(model, {text}, examples=len(dataset)) as rounds: ..." for text in keywords
         ]
     else:
-        files = {name: spec for name in SITE_CODE if names_a_file(spec := getattr(job, name) or "")}
         if split_data(job.data)[0] not in GENERATED:
             files["data"] = "ITS-FILE" if sites_bring_their_own(job.data) else job.data
         words = [[word for k, v in (site | files).items() for word in (flag(k), str(v))] for site in sites]

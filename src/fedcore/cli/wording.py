@@ -24,7 +24,7 @@ def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
 def describe_job(job: Job) -> str:
     data = f"the sites' own {job.data} data" if sites_bring_their_own(job.data) else job.data
     what = "the sites' own model" if job.model == "external" else f"{job.model} on {data}"
-    return f"{job.mode}, {job.aggregator}, {what}"
+    return ", ".join(filter(None, [job.mode, job.method or job.aggregator, job.split, job.codec, what]))
 
 
 def describe_preparation(digest: Mapping[str, Any]) -> list[str]:

@@ -8,9 +8,8 @@ from typing import Any, get_args
 import torch
 
 from fedcore.errors import Refused
-from fedcore.job import EXTERNAL, SITE_CODE, Job
+from fedcore.job import Job
 from fedcore.messages import Resource
-from fedcore.pieces import names_a_file
 from fedcore.text import flag, suggest
 
 
@@ -19,19 +18,19 @@ class SiteChoices:
     model: str | None = None
     local: str | None = None
     partition: str | None = None
+    codec: str | None = None
+    split: str | None = None
     device: str | None = None
     attack: str | None = None
 
     def applied_to(self, job: Job) -> Job:
         """A server may name built-in pieces. Only the site itself can name a file."""
-        if job.model == EXTERNAL:
-            raise Refused(
-                "The server runs --model external: each site brings its own training loop. "
-                "Join from Python, with fedcore.join(model, ...)."
-            )
         own = {option: value for option, value in vars(self).items() if value is not None}
-        for option in SITE_CODE:
-            if names_a_file(spec := getattr(job, option) or "") and option not in own:
+        files = job.site_files()
+        for option in {"codec", "split"} & own.keys() - files.keys():  # both ends must do the same
+            raise Refused(f"The job names no file for {flag(option)}, so leave that out here.")
+        for option, spec in files.items():
+            if option not in own:
                 raise Refused(
                     f"The job uses {flag(option)} {spec}, and a site runs no file that its server names. "
                     f"Get that file, read it, and join with {flag(option)} and its path here."

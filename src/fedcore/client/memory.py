@@ -15,35 +15,65 @@ from fedcore.messages import Task
 
 FORMAT = 1
 
+State = dict[str, Any]
 
-class SiteMemory:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._filed = {int(path.stem.removeprefix("state-")) for path in folder.glob("state-[0-9]*.pt")}
 
-    def recall(self, task: Task) -> dict[str, Any]:
+class Memory:
+    """For a simulated site, which never restarts."""
+
+    def __init__(self) -> None:
+        self._states: dict[int, State] = {}
+
+    def recall(self, task: Task) -> State:
         """The state to start `task` from. Drops whatever no crash could bring back."""
-        for stale in self._filed - set(task.lineage):
-            self._path(stale).unlink(missing_ok=True)
-            self._filed.remove(stale)
-        if not task.lineage or task.lineage[0] not in self._filed:
-            return {}
-        path = self._path(task.lineage[0])
+        if task.kind != "validate":  # which may come while an update waits to be counted
+            for stale in self._filed() - set(task.lineage):
+                self._drop(stale)
+        return self._read(task.lineage[0]) if task.lineage and task.lineage[0] in self._filed() else {}
+
+    def file(self, task: Task, state: State) -> None:
+        """Call before replying, so that whatever the server counts is kept here."""
+        if state:
+            self._write(task.id, state)
+
+    def latest(self) -> State:
+        return self._read(max(self._filed())) if self._filed() else {}
+
+    def _filed(self) -> set[int]:
+        return set(self._states)
+
+    def _read(self, task: int) -> State:
+        return self._states[task]
+
+    def _write(self, task: int, state: State) -> None:
+        self._states[task] = state
+
+    def _drop(self, task: int) -> None:
+        del self._states[task]
+
+
+class SiteMemory(Memory):
+    def __init__(self, folder: Path, name: str = "state") -> None:
+        self._folder, self._name = folder, name
+        self._on_disk = {int(path.stem.removeprefix(f"{name}-")) for path in folder.glob(f"{name}-[0-9]*.pt")}
+
+    def _filed(self) -> set[int]:
+        return self._on_disk
+
+    def _read(self, task: int) -> State:
+        path = self._path(task)
         try:
             saved = torch.load(path, weights_only=True)
         except Exception:  # torch has no one error for a damaged file
             raise FedcoreError(f"{path} is damaged. Delete it to go on with an empty task.state.") from None
         if saved["format"] != FORMAT:
             raise FedcoreError(f"{path} was written by a newer fedcore. Upgrade to go on.")
-        state: dict[str, Any] = saved["state"]
+        state: State = saved["state"]
         return state
 
-    def file(self, task: Task, state: dict[str, Any]) -> None:
-        """Call before replying, so that whatever the server counts is on disk here."""
-        if not state:
-            return
+    def _write(self, task: int, state: State) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        with replacing(self._path(task.id), mode=0o600) as draft:
+        with replacing(self._path(task), mode=0o600) as draft:
             with draft.open("wb") as file:
                 torch.save({"format": FORMAT, "state": state}, file)
             if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(draft):
@@ -51,7 +81,11 @@ class SiteMemory:
                     f"task.state holds a {unsafe[0]}. Keep to tensors, numbers, text, lists and dicts, "
                     "such as optimizer.state_dict()."
                 )
-        self._filed.add(task.id)
+        self._on_disk.add(task)
+
+    def _drop(self, task: int) -> None:
+        self._path(task).unlink(missing_ok=True)
+        self._on_disk.remove(task)
 
     def _path(self, task: int) -> Path:
-        return self._folder / f"state-{task}.pt"
+        return self._folder / f"{self._name}-{task}.pt"

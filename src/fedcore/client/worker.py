@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from fedcore.attacks import attack_of
 from fedcore.client.choices import pick_device
+from fedcore.client.memory import State
+from fedcore.compression.transfer import Transfer, classes_in, pieces_of
 from fedcore.data import Holding, Rows
 from fedcore.errors import FedcoreError
 from fedcore.explain.sums import explanation_sums
@@ -26,8 +29,6 @@ from fedcore.training.loop import shuffles, train
 from fedcore.training.objectives import RowByRow, objective_for
 from fedcore.training.recipe import Effort, Recipe
 from fedcore.training.stacked import SEGMENT, Held, Stack, dense_layers
-
-State = dict[str, Any]
 
 
 class Member(NamedTuple):
@@ -59,18 +60,25 @@ class Worker:
 
     def __init__(self, job: Job, preparation: Preparation) -> None:
         self.job, self.preparation, self.device = job, preparation, pick_device(job.device)
-        self._model = build_model(job.model, preparation, job.seed).to(self.device)
+        self.model = build_model(job.model, preparation, job.seed).to(self.device)
         self._objective, self._attack = objective_for(preparation.target), attack_of(job)
         self._rule = LOCAL_RULES.build(job.local)
-        self.binding = Binding(self._model)
+        self.binding = Binding(self.model)
         is_simple = job.optimizer == "sgd" and self._rule.only_pulls and not preparation.inputs.augment
         can_stack = is_simple and isinstance(self._objective, RowByRow)
-        self._layers = dense_layers(self._model, self.binding.layout) if can_stack else None
+        self._layers = dense_layers(self.model, self.binding.layout) if can_stack else None
 
     @property
     def stacks(self) -> bool:
         """Whether sites that have one recipe can train together, and other threads beside them."""
         return self._layers is not None
+
+    @property
+    def is_personal(self) -> bool:
+        return self._rule.is_personal
+
+    def transfer(self) -> Transfer:
+        return Transfer(self.job, *pieces_of(self.job), self.binding.layout, classes_in(self.preparation))
 
     def enrol(
         self, name: str, holding: Holding, *, attacks: bool = False, shares_rows: bool = False
@@ -78,7 +86,7 @@ class Worker:
         train, *others = encode_holding(holding, self.preparation, generator(self.job.seed, "sample", name))
         if attacks:
             train = self._attack.poison(train, self.preparation, derive_seed(self.job.seed, "poison", name))
-        train, validation, test = (rows.for_model(self._model) for rows in (train, *others))
+        train, validation, test = (rows.for_model(self.model) for rows in (train, *others))
         return Member(name, train, validation, test, attacks, shares_rows)
 
     def recipe(self, task: Task, examples: int) -> Recipe:
@@ -89,7 +97,7 @@ class Worker:
         """Make the model a site's version of the global one."""
         self.binding.load(weights)
         self._rule.state = dict(state)
-        self._rule.receive(self._model)
+        self._rule.receive(self.model)
 
     def answer(self, orders: Sequence[Order], stop: Callable[[], bool] = lambda: False) -> list[Outcome]:
         """To stack, the orders must have one recipe, and come largest first."""
@@ -101,6 +109,7 @@ class Worker:
                 "evaluate": self._evaluate,
                 "explain": self._explain,
                 "probe": self._probe,
+                "validate": self._score,
                 "labels": self._count_labels,
                 "rows": self._share_rows,
             }
@@ -111,16 +120,24 @@ class Worker:
         rows = order.member.train
         (batch,) = shuffles(len(rows), 1, self._seed(order) ^ order.task.round)
         batch = batch[: order.task.rows and max(order.task.rows, FEWEST_VALUES)]
-        outputs = outputs_for(self._model, rows, self.preparation.outputs, batch)
+        outputs = outputs_for(self.model, rows, self.preparation.outputs, batch)
         loss = float(self._objective.loss(outputs, rows.labels.cpu()[batch]))
         return Outcome(Reply(task=order.task.id, metrics={"loss": loss}), {}, order.state)
 
-    def _count_labels(self, order: Order) -> Outcome:
-        labels = order.member.train.labels.cpu()
-        counts = labels[: None if len(labels) >= FEWEST_VALUES else 0].bincount(
+    def _score(self, order: Order) -> Outcome:
+        self.load(order.weights, order.state)
+        return Outcome(
+            Reply(task=order.task.id, validation=self._validate(order.member.validation)), {}, order.state
+        )
+
+    def class_counts(self, member: Member) -> Tensor:
+        labels = member.train.labels.cpu()
+        return labels[: None if len(labels) >= FEWEST_VALUES else 0].bincount(
             minlength=self.preparation.outputs
         )
-        return Outcome(Reply(task=order.task.id), {"counts": counts}, order.state)
+
+    def _count_labels(self, order: Order) -> Outcome:
+        return Outcome(Reply(task=order.task.id), {"counts": self.class_counts(order.member)}, order.state)
 
     def _share_rows(self, order: Order) -> Outcome:
         if not order.member.shares_rows:
@@ -138,16 +155,16 @@ class Worker:
     def _explain(self, order: Order) -> Outcome:
         self.load(order.weights, order.state)
         seed = derive_seed(self.job.seed, "explain", order.member.name)
-        sums = explanation_sums(self._model, order.member.train, self.preparation, self.job.clients, seed)
+        sums = explanation_sums(self.model, order.member.train, self.preparation, self.job.clients, seed)
         return Outcome(Reply(task=order.task.id), sums, order.state)
 
     def _evaluate(self, order: Order) -> Outcome:
         self.load(order.weights, order.state)
         test = order.member.test
         sums = self._objective.sums(
-            outputs_for(self._model, test, self.preparation.outputs), test.labels.cpu()
+            outputs_for(self.model, test, self.preparation.outputs), test.labels.cpu()
         )
-        sums |= self._attack.measure(self._model, test, self.preparation)
+        sums |= self._attack.measure(self.model, test, self.preparation)
         return Outcome(Reply(task=order.task.id), sums, order.state)
 
     def _train(self, order: Order, stop: Callable[[], bool]) -> Outcome:
@@ -155,9 +172,9 @@ class Worker:
         self.load(order.weights, order.state)
         before = self._validate(order.member.validation)
         recipe = self.recipe(order.task, len(rows))
-        effort = train(self._model, rows, self._objective, recipe, rule, self._seed(order), stop)
+        effort = train(self.model, rows, self._objective, recipe, rule, self._seed(order), stop)
         after = self._validate(order.member.validation)
-        rule.keep(self._model)
+        rule.keep(self.model)
         if rule.shares:
             sent = self.binding.dump(allocate_all(self.binding.layout.moving))
         else:
@@ -167,7 +184,7 @@ class Worker:
     def _validate(self, rows: Rows) -> Validation | None:
         if not len(rows):
             return None
-        outputs = outputs_for(self._model, rows, self.preparation.outputs)
+        outputs = outputs_for(self.model, rows, self.preparation.outputs)
         return self._objective.validation(outputs, rows.labels.cpu())
 
     def _train_together(

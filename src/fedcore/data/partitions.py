@@ -84,6 +84,29 @@ def dirichlet(
     return _rows_of_each(owners, sites)
 
 
+@PARTITIONS.register("exclusive")
+def exclusive(
+    labels: Indices,
+    sites: int,
+    random: np.random.Generator,
+    *,
+    share: Annotated[float, Field(gt=0, lt=1)] = 0.3,
+    classes: Annotated[float, Field(gt=0, lt=1)] = 0.3,
+) -> list[Indices]:
+    """The last share of the sites alone hold the last share of the classes. Other rows even out the sizes."""
+    known, holders = np.unique(labels), round(share * sites)
+    is_own = np.isin(labels, known[-max(1, round(classes * len(known))) :])
+    own, common = (random.permutation(np.flatnonzero(rows)) for rows in (is_own, ~is_own))
+    topping = max(0, len(labels) * holders // sites - len(own))
+    if (
+        not 0 < holders < sites
+        or min(len(own) + topping - holders, len(common) - topping - sites + holders) < 0
+    ):
+        raise Refused(f"--partition exclusive leaves some of {sites} sites no rows. Change share or classes.")
+    last = random.permutation(np.concatenate([own, common[:topping]]))
+    return np.array_split(common[topping:], sites - holders) + np.array_split(last, holders)
+
+
 def _fewest(rows: int, sites: int) -> int:
     return min(FEWEST_ROWS, rows // sites)
 

@@ -15,8 +15,9 @@ from fedcore.data.partitions import NATURAL, PARTITIONS
 from fedcore.data.samples import Holding, Samples, fingerprint, stacked_samples
 from fedcore.data.splits import dealt_to_training, split
 from fedcore.errors import Refused
-from fedcore.job import POOLED, Job, make_job
+from fedcore.job import Job, make_job
 from fedcore.pieces import Blame
+from fedcore.presets import POOLED
 from fedcore.randomness import generator
 from fedcore.tables import Reading
 from fedcore.tables.column import Indices

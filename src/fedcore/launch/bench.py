@@ -18,7 +18,7 @@ from fedcore.errors import FedcoreError, Refused
 from fedcore.identity.authority import provide_local
 from fedcore.identity.credentials import site_credentials
 from fedcore.identity.names import Address, site_ids
-from fedcore.job import POOLED, SIMULATION_ONLY, Job
+from fedcore.job import SIMULATION_ONLY, Job
 from fedcore.launch.cores import share_cores
 from fedcore.launch.experiment import check_experiment
 from fedcore.launch.processes import CONTEXT
@@ -27,6 +27,7 @@ from fedcore.launch.site import BuiltInSite
 from fedcore.net.dialling import Route
 from fedcore.net.link import Link
 from fedcore.net.listener import allow_open_files
+from fedcore.presets import POOLED
 from fedcore.programs.plan import make_plan
 from fedcore.runs.folder import Listener
 from fedcore.sim.devices import Device, Devices
@@ -112,7 +113,7 @@ def _host_sites(
         1 if job.method == POOLED else job.clients
     )  # not by processes: the number of threads shows in a model's last bits
     allow_open_files(2 * len(members) + 256)
-    choices = SiteChoices(model=job.model, local=job.local, partition=job.partition, attack=job.attack)
+    choices = SiteChoices(attack=job.attack, **job.site_files())
 
     def take_part(site: str, holding: Holding, device: Device, attacks: bool, offer: Offer) -> None:
         try:

@@ -10,12 +10,12 @@ from typing import Any, Self, SupportsFloat
 
 from torch import Tensor, nn
 
-from fedcore.client.choices import Offer, declared
+from fedcore.client.choices import Offer, SiteChoices, declared
 from fedcore.client.memory import SiteMemory
-from fedcore.client.outbox import Outbox
+from fedcore.compression.transfer import Transfer, pieces_of
 from fedcore.errors import FedcoreError, Refused
 from fedcore.job import EXTERNAL, Job
-from fedcore.launch.participation import leave, report_failure, site_folder, tasks
+from fedcore.launch.participation import Prepared, courier_for, leave, report_failure, site_folder, tasks
 from fedcore.layout import allocate_all
 from fedcore.messages import MAX_METRIC_NAME, MAX_METRICS, MOST_WORK, Reply, Task, Welcome
 from fedcore.models import Binding
@@ -72,7 +72,9 @@ class Rounds:
         out: Path | None,
         give_up: float | None,
         offer: Offer,
+        choices: SiteChoices,
     ) -> None:
+        self._choices = choices
         self._binding, self._examples, self._out = binding, examples, out
         self._route, self._give_up, self._offer = route, give_up, offer
         self._link: Link | None = None
@@ -97,19 +99,20 @@ class Rounds:
             )
         return self._tasks
 
-    def _prepare(self, welcome: Welcome) -> tuple[Binding, int]:
+    def _prepare(self, welcome: Welcome) -> Prepared:
         if welcome.job.model != EXTERNAL:
             raise Refused(
                 f"The server trains its own --model {welcome.job.model!r}. Start it with --model external, "
                 "or take part with the command `fedcore join`."
             )
-        self._job = welcome.job
-        self._memory = SiteMemory(site_folder(self._out, self._route.site, welcome))
-        return self._binding, self._examples
+        job = self._job = self._choices.applied_to(welcome.job)
+        self._memory = SiteMemory(folder := site_folder(self._out, self._route.site, welcome))
+        transfer = Transfer(job, *pieces_of(job), self._binding.layout, classes=0)
+        self._courier = courier_for(self._route.site, folder, transfer)
+        return Prepared(self._binding, self._examples, self._courier)
 
     def _train(self, link: Link) -> Iterator[TrainingTask]:
-        outbox = Outbox()
-        for task, weights in tasks(link, self._prepare, self._offer, outbox):
+        for task, weights in tasks(link, self._prepare, self._offer):
             if task.kind == "finish":
                 self._binding.load(weights)
                 return
@@ -124,14 +127,14 @@ class Rounds:
             yield turn
             layout = self._binding.layout
             trained = self._binding.dump(
-                into=allocate_all(layout.moving) if outbox.needs_start(task) else weights
+                into=allocate_all(layout.moving) if self._courier.needs_start(task) else weights
             )
             self._memory.file(task, turn.state)
             seconds = time.monotonic() - began
             reply = Reply(
                 task=task.id, examples=turn.examples, metrics=turn.metrics, seconds=seconds, work=turn.work
             )
-            link.answer(*outbox.pack(task, reply, trained, weights, layout))
+            link.answer(*self._courier.pack(task, reply, trained, weights))
             self._in_hand = None
             del weights, trained
 
@@ -147,6 +150,8 @@ def join(
     out: str | os.PathLike[str] | None = None,
     give_up: float | None = None,
     resources: Mapping[str, float] | None = None,
+    codec: str | None = None,
+    split: str | None = None,
 ) -> Rounds:
     """Join a server started with `fedcore serve --model external`.
 
@@ -165,6 +170,7 @@ def join(
         out: Where `task.state` is kept. By default under runs/.
         give_up: Raise FedcoreError after this many seconds without a server. By default, keep trying.
         resources: For selectors: any of speed, bandwidth, memory, battery and cost.
+        codec, split: If the job names a file for one of these, this site's own copy, as FILE.py:name.
     """
     if not isinstance(model, nn.Module):
         raise Refused(f"join() takes a torch.nn.Module, not {type(model).__name__}.")
@@ -177,6 +183,7 @@ def join(
         None if out is None else Path(out),
         give_up,
         Offer(resources=declared(resources)),
+        SiteChoices(codec=codec, split=split),
     )
 
 

@@ -3,11 +3,16 @@
 import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor
 
 from fedcore.client.choices import Offer
-from fedcore.client.outbox import Outbox
+from fedcore.client.courier import Courier
+from fedcore.client.memory import SiteMemory
 from fedcore.client.redaction import for_the_server
-from fedcore.errors import FedcoreError
+from fedcore.compression.transfer import Transfer
+from fedcore.errors import BadUpdate, FedcoreError
 from fedcore.layout import Tensors
 from fedcore.messages import Failure, Findings, Frozen, Ready, Reply, Task, Welcome
 from fedcore.models import Binding
@@ -22,12 +27,24 @@ def site_folder(out: Path | None, site: str, welcome: Welcome) -> Path:
     return (out or RUNS) / f"site-{site}-{welcome.run[-8:]}"
 
 
+def courier_for(
+    site: str, folder: Path, transfer: Transfer, counts: Callable[[], Tensor] | None = None
+) -> Courier:
+    return Courier(site, transfer, SiteMemory(folder, "unsent"), counts)
+
+
+class Prepared(NamedTuple):
+    binding: Binding
+    examples: int
+    courier: Courier
+
+
 def tasks(
-    link: Link, prepare: Callable[[Welcome], tuple[Binding, int] | Findings], offer: Offer, outbox: Outbox
+    link: Link, prepare: Callable[[Welcome], Prepared | Findings], offer: Offer
 ) -> Iterator[tuple[Task, Tensors]]:
     """Yield the training and evaluation tasks, and last the one with the final weights.
 
-    `prepare` answers a welcome's question, or else gives the site's model and its number of rows.
+    `prepare` answers a welcome's question, or else makes the site ready.
     """
     binding, worked = None, False
     prepared_for: Welcome | None = None
@@ -44,7 +61,7 @@ def tasks(
             if isinstance(prepared := prepare(message), Findings):
                 link.tell(message, prepared)
                 continue
-            (binding, examples), prepared_for = prepared, message
+            (binding, examples, courier), prepared_for = prepared, message
             ready = Ready(
                 entries=binding.layout.entries,
                 frozen_digest=binding.frozen_digest(),
@@ -61,9 +78,18 @@ def tasks(
         elif isinstance(message, Task) and message.kind == "upload":
             link.answer(Reply(task=message.id), binding.dump_whole())
         elif isinstance(message, Task) and message.kind == "fetch":
-            link.answer(*outbox.fetch(message))
+            link.answer(*courier.fetch(message))
         elif isinstance(message, Task):
-            worked = True
+            try:
+                worked, tensors = True, courier.unpack(message, tensors)
+            except BadUpdate as error:
+                if message.kind == "finish":
+                    raise FedcoreError(
+                        f"The final model cannot be read: {error}. Copy the server's."
+                    ) from None
+                # The server answers any failure with the whole model.
+                link.answer(Failure(task=message.id, reason=f"a download that it cannot use: {error}"), {})
+                continue
             yield message, tensors
             if message.kind == "finish":
                 return

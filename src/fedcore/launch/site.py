@@ -5,24 +5,23 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from fedcore.client.choices import Offer, SiteChoices
 from fedcore.client.memory import SiteMemory
-from fedcore.client.outbox import Outbox
 from fedcore.client.worker import Order, Worker
 from fedcore.data import Holding
-from fedcore.errors import FedcoreError, ProtocolError
-from fedcore.job import Job
-from fedcore.launch.participation import leave, report_failure, site_folder, tasks
+from fedcore.errors import FedcoreError, ProtocolError, Refused
+from fedcore.job import EXTERNAL, Job
+from fedcore.launch.participation import Prepared, courier_for, leave, report_failure, site_folder, tasks
 from fedcore.layout import Tensors
 from fedcore.messages import Failure, Findings, Task, Welcome
-from fedcore.models import Binding
 from fedcore.net.link import Link
 from fedcore.preparing.findings import Inspector
 from fedcore.runs.claim import MODEL
 from fedcore.runs.model_file import write_model
-from fedcore.sim.devices import Device
+from fedcore.sim.devices import TIMED, Device
 from fedcore.text import summarise
 from fedcore.training.objectives import SCORES
 
@@ -49,12 +48,12 @@ class BuiltInSite:
         self._link, self._choices, self._hold, self._out = link, choices, hold, out
         self._on_ready, self._device, self._attacks = on_ready, device or Device(0), attacks
         self._held: tuple[object, Holding] | None = None
-        self._offer, self._outbox = offer or Offer(), Outbox()
+        self._offer = offer or Offer()
         self._failures = 0
 
     def take_part(self) -> None:
         try:
-            for task, weights in tasks(self._link, self._prepare, self._offer, self._outbox):
+            for task, weights in tasks(self._link, self._prepare, self._offer):
                 self._work(task, weights)
                 del weights
         except BaseException as error:
@@ -76,7 +75,12 @@ class BuiltInSite:
             ) from None
         return path
 
-    def _prepare(self, welcome: Welcome) -> tuple[Binding, int] | Findings:
+    def _prepare(self, welcome: Welcome) -> Prepared | Findings:
+        if welcome.job.model == EXTERNAL:
+            raise Refused(
+                "The server runs --model external: each site brings its own training loop. "
+                "Join from Python, with fedcore.join(model, ...)."
+            )
         site, job = self._link.route.site, self._choices.applied_to(welcome.job)
         if not self._held or self._held[0] != (job, welcome.share):
             self._held = (job, welcome.share), self._hold(job, welcome)
@@ -89,19 +93,21 @@ class BuiltInSite:
         self._on_ready(welcome)
         if job.explain:  # now, since within a task it would pass for a hang
             importlib.import_module("fedcore.explain.warm_up")
-        self._memory = SiteMemory(site_folder(self._out, site, welcome))
+        self._memory = SiteMemory(folder := site_folder(self._out, site, welcome))
         self._welcome, self._worker = welcome, Worker(job, welcome.preparation)
         self._member = self._worker.enrol(
             site, holding, attacks=self._attacks, shares_rows=self._offer.shares_rows
         )
-        return self._worker.binding, len(self._member.train)
+        counts = partial(self._worker.class_counts, self._member)
+        self._courier = courier_for(site, folder, self._worker.transfer(), counts)
+        return Prepared(self._worker.binding, len(self._member.train), self._courier)
 
     def _work(self, task: Task, weights: Tensors) -> None:
         link, job, began = self._link, self._welcome.job, time.monotonic()
         state, seconds = self._memory.recall(task), 0.0
         if task.kind == "finish":
             return self._worker.load(weights, state)
-        if task.kind in ("train", "probe"):
+        if task.kind in TIMED:
             task, seconds, fraction = self._device.attempt(
                 task, link.route.site, len(self._member.train), job
             )
@@ -116,7 +122,9 @@ class BuiltInSite:
             )
             if task.kind == "train":
                 self._memory.file(task, state)
-            elif state and task.kind == "evaluate":  # no other machine has this model
+            elif (
+                state and task.kind == "evaluate" and self._worker.is_personal
+            ):  # no other machine has this model
                 self.save_model()
         except Exception as error:
             report_failure(link, task, error)
@@ -135,4 +143,4 @@ class BuiltInSite:
             logger.info("round %d/%d%s", task.round, job.rounds, scores)
         if not link.has_mail():  # otherwise training was cut short
             reply = reply.model_copy(update={"seconds": time.monotonic() - began})
-            link.answer(*self._outbox.pack(task, reply, tensors, weights, self._worker.binding.layout))
+            link.answer(*self._courier.pack(task, reply, tensors, weights))

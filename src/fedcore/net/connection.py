@@ -66,7 +66,7 @@ class Connection:
 
     def send(self, message: Message, tensors: Tensors | None = None) -> None:
         tensors = tensors or {}
-        record = Record(message.model_dump(), specs_of(tensors))
+        record = Record(message.fields(), specs_of(tensors))
         self._outbox.put_nowait(list(encode(record, map(bytes_of, tensors.values()))))
 
     async def receive(self) -> tuple[Message | None, Specs]:

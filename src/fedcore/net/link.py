@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from fedcore.errors import FedcoreError, ProtocolError, Refused
 from fedcore.identity.credentials import Credentials
-from fedcore.layout import Layout, Tensors, allocate_all
+from fedcore.layout import PACKED, Layout, Tensors, allocate_all, specs_of
 from fedcore.messages import (
     WITHOUT_WEIGHTS,
     Failure,
@@ -223,7 +223,7 @@ class Link:
 
     async def _handle(self, connection: Connection, message: Message, specs: Specs) -> None:
         prepared = self._prepared
-        if problem := mismatch(_tensors_due(message, prepared), specs):
+        if problem := mismatch(_tensors_due(message, prepared, PACKED in specs), specs):
             raise ProtocolError(f"its tensors do not fit this site's model: {problem}")
         match message:
             case Refusal():
@@ -241,7 +241,7 @@ class Link:
                 spare = self._answer[1] if self._answer else {}
                 self._holding, self._answer = None, None
                 weights = await connection.receive_into(
-                    spare if list(spare) == list(specs) else allocate_all(specs)
+                    spare if list(specs_of(spare).items()) == list(specs.items()) else allocate_all(specs)
                 )
                 self._holding, self._wanted = message.id, True
                 self._post((message, weights))
@@ -261,10 +261,11 @@ class Link:
             before = now
 
 
-def _tensors_due(message: Message, prepared: Readiness | None) -> Specs:
+def _tensors_due(message: Message, prepared: Readiness | None, is_packed: bool) -> Specs:
     """The site's own model decides what it will allocate, never the server's word."""
     if prepared and isinstance(message, Frozen):
         return prepared.layout.frozen
     if prepared and isinstance(message, Task) and message.kind not in WITHOUT_WEIGHTS:
-        return prepared.layout.moving
+        layout = prepared.layout
+        return layout.packed(layout.trainable_bytes) if is_packed else layout.moving
     return {}

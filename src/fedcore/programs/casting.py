@@ -1,17 +1,19 @@
 """Between the selector and the sites: its questions, its choice, and the terms of their tasks."""
 
+import math
 from collections import deque
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 
+from fedcore.aggregation.cached import Validated
 from fedcore.errors import BadUpdate
-from fedcore.messages import WITHOUT_WEIGHTS
+from fedcore.messages import WITHOUT_WEIGHTS, Validation
 from fedcore.programs.dispatcher import Answer, Assignment
+from fedcore.programs.roster import most_held_out
 from fedcore.programs.run import Run
 from fedcore.randomness import generator
-from fedcore.selection import Question, Site
+from fedcore.selection import Pacer, Question, Site
 from fedcore.selection.draws import Random
 from fedcore.text import natural_order
-from fedcore.thinning import thinned_specs
 from fedcore.wire.frames import total_bytes
 
 TRAINING_SHARE = 0.8  # of the deadline, with partial work
@@ -34,8 +36,9 @@ class Casting:
             return 0
         with run.plan.blame("selector"):
             chosen = list(self._selector.choose(self._free, count, random))
-            is_too_many = len(chosen) > count and not run.plan.pace.barrier
-            if not chosen or is_too_many or len({site.id for site in chosen} & self._free.ids) != len(chosen):
+            is_in_range = 0 < len(chosen) <= (math.inf if run.plan.pace.barrier else count)
+            are_free = len({site.id for site in chosen} & self._free.ids) == len(chosen)
+            if not (are_free and (is_in_range or isinstance(self._selector, Pacer))):
                 raise ValueError(f"it must return {count} different candidates")
             self.rate = run.plan.modulation.rate
             for site in chosen:
@@ -43,15 +46,16 @@ class Casting:
         return len(chosen)
 
     def _assign(self, site: Site) -> None:
-        run, job, terms = self._run, self._run.job, dict(self._selector.terms(site))
+        run, job = self._run, self._run.job
+        terms = {**run.plan.codec.terms(), **self._selector.terms(site)}
         deadline = job.deadline if run.plan.pace.barrier else None
         if job.partial_work and deadline:
             in_time = max(0.0, TRAINING_SHARE * deadline - site.transfer_seconds)
             terms["seconds"] = min(in_time, terms.get("seconds", in_time))
-        task = run.new_task("train", site, rate=self.rate, **terms)
+        task = run.new_task("train", site, rate=self.rate * terms.pop("rate", 1), **terms)
         site.turns, site.last_round = site.turns + 1, task.round
-        expect, patience = thinned_specs(run.model.layout, task.kept), max(job.patience, deadline or 0)
-        run.dispatcher.assign(Assignment(site, task, run.model.segments, expect, patience))
+        expect, patience = run.transfer.specs(task), max(job.patience, deadline or 0)
+        run.dispatcher.assign(Assignment(site, task, run.model.segments, expect, patience, rate=self.rate))
 
     async def _put_questions(self, count: int, random: Random) -> None:
         with self._run.plan.blame("selector"):
@@ -72,16 +76,33 @@ class Casting:
         ]
         with run.plan.blame("selector"):
             chosen = self._selector.schedule(finished, run.plan.pace.minimum, self._random("schedule"))
-        async for _, answer in self._ask(
-            [Question(site, "fetch", expect=run.model.layout.moving) for site in chosen]
-        ):
+        async for _, answer in self._ask([Question(s, "fetch", expect=offers[s.id].expect) for s in chosen]):
             yield answer, offers[answer.site.id]
+
+    async def validate(self, rule: Validated, answered: Iterable[str]) -> None:
+        """Have the sites that are not training score the models that are new to them."""
+        run, model = self._run, self._run.model
+        idle = self._free.ids | set(answered)
+        for site_id, trainable, judges in rule.unscored(idle):
+            weights, scores = model.layout.narrow(model.weights._replace(trainable=trainable)), {}
+            sites = [run.roster.sites[name] for name in judges if name in run.attendance.online]
+            idle -= set(judges)  # until it answers: a silent judge is waited for once
+            async for _, answer in self._ask([Question(site, "validate", weights=weights) for site in sites]):
+                rows, correct = answer.reply.validation or (0, 0)
+                if answer.fault or not correct <= rows <= most_held_out(
+                    run.roster.credible_rows(answer.site)
+                ):
+                    run.reject(answer.site, answer.fault or "its validation counts are impossible")
+                else:
+                    scores[answer.site.id] = Validation(rows, max(0, correct))
+                    idle.add(answer.site.id)
+            rule.scored(site_id, scores)
 
     async def _ask(self, questions: Sequence[Question]) -> AsyncIterator[tuple[Question, Answer]]:
         run, dispatcher = self._run, self._run.dispatcher
         pending = {question.site.id: question for question in questions}
-        for site, kind, terms, expect in questions:
-            weights = {} if kind in WITHOUT_WEIGHTS else run.model.segments
+        for site, kind, terms, expect, own in questions:
+            weights = {} if kind in WITHOUT_WEIGHTS else own or run.model.segments
             dispatcher.assign(
                 Assignment(site, run.new_task(kind, site, **terms), weights, expect, run.job.patience)
             )

@@ -31,11 +31,17 @@ async def evaluate(run: Run) -> None:
     pooled: dict[str, Tensor] = {}
     counted = set()
     most_rows = most_held_out(sum(site.examples for site in run.roster.sites.values()))
-    async for answer in _ask_everyone(run, "evaluate", {**objective.specs, **attack.specs}):
-        site, sums = answer.site, answer.tensors
-        rows = None if answer.fault else objective.rows_in(sums)
-        if rows is None or rows > (most_held_out(site.examples) if site.turns else most_rows):
-            run.reject(site, answer.fault or "its evaluation counts are impossible")
+    specs = {**objective.specs, **attack.specs}
+    async for answer in _ask_everyone(run, "evaluate", run.transfer.sums_specs(specs)):
+        site = answer.site
+        try:
+            if answer.fault or answer.reply.withheld:
+                raise BadUpdate(answer.fault or "it withheld its answer")
+            rows = objective.rows_in(sums := run.transfer.unpack_sums(answer.tensors, specs))
+            if rows is None or rows > (most_held_out(site.examples) if site.turns else most_rows):
+                raise BadUpdate("its evaluation counts are impossible")
+        except BadUpdate as error:
+            run.reject(site, str(error))
             continue
         run.progress.site_scores[site.id] = objective.scores(sums) if rows else {}
         if _rows_of(site, run) not in counted:
@@ -75,8 +81,8 @@ async def explain(run: Run) -> None:
         [answer async for answer in answers], key=lambda answer: natural_order(answer.site.id)
     ):
         try:
-            if answer.fault:
-                raise BadUpdate(answer.fault)
+            if answer.fault or answer.reply.withheld:
+                raise BadUpdate(answer.fault or "it withheld its answer")
             pool.add(answer.site.id, answer.site.examples, answer.tensors)
         except BadUpdate as error:
             run.reject(answer.site, str(error))

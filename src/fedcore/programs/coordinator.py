@@ -7,16 +7,20 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from fedcore.aggregation import Aggregate
-from fedcore.errors import BadUpdate
+from fedcore.aggregation.cached import Validated
+from fedcore.errors import BadUpdate, Refused
 from fedcore.messages import Task
 from fedcore.programs.casting import Casting
 from fedcore.programs.dispatcher import Answer, Assignment
 from fedcore.programs.global_model import GlobalModel
 from fedcore.programs.intake import HOPELESS_AFTER, Accepted, Hopeless, Intake
+from fedcore.programs.lobby import Lobby
+from fedcore.programs.overview import RunOverview
 from fedcore.programs.quarantine import apply_standings, release_those_due
 from fedcore.programs.run import Run
 from fedcore.programs.scoreboard import Scoreboard
 from fedcore.programs.watch import Watch
+from fedcore.selection import Pacer
 from fedcore.text import listing, plural
 from fedcore.training.recipe import learning_rate
 
@@ -49,13 +53,23 @@ class Coordinator:
         self._scoreboard = Scoreboard(run.score_name, trust_reports=run.preparation is None)
         self._watch = Watch(run)
         self._casting = Casting(run)
+        selector = run.plan.selector
+        self._lobby = (
+            Lobby(run, selector, self._casting, self._watch) if isinstance(selector, Pacer) else None
+        )
         self._round_began = run.seconds()
+        try:
+            run.plan.aggregator.attach(RunOverview(run))
+        except Refused as error:
+            raise run.stop(error) from None
 
     async def train(self) -> None:
         while self._progress.rounds < self._job.rounds:
             window = self._open_window()
-            await self._fill(window)
+            await (self._gather(window, self._lobby) if self._lobby else self._fill(window))
             await self._fetch(window)
+            if isinstance(rule := self._plan.aggregator, Validated):
+                await self._casting.validate(rule, window.answered)
             await self._aggregate(window)
             await self._count_rounds()
 
@@ -96,6 +110,11 @@ class Coordinator:
             if window.expired and not window.size and not self._pace.barrier:  # skip an empty period
                 window.closes_at, window.expired = self._port.now() + self._pace.deadline, False
 
+    async def _gather(self, window: Window, lobby: Lobby) -> None:
+        while window.size < self._pace.minimum:
+            for answer in await lobby.next_answers():
+                await self._take(answer, window)
+
     async def _hand_out(self, window: Window) -> None:
         pace, dispatcher = self._pace, self._dispatcher
         wanted = pace.concurrency
@@ -121,6 +140,7 @@ class Coordinator:
         assignment.expired |= self._pace.barrier and assignment.task.round <= self._progress.rounds
         if not answer.fault and (assignment.expired or staleness > self._pace.max_staleness):
             site.late += 1
+            self._dispatcher.release(site.id)
             spare = self._pace.barrier and self._pace.buffer < math.inf  # over-selection expects stragglers
             run.log("late", site=site.id, staleness=staleness, spare=spare, **run.span_of(assignment))
             return
@@ -187,7 +207,8 @@ class Coordinator:
         with self._plan.blame("selector"):
             self._plan.selector.aggregated(self._run.model.weights.trainable, aggregate.delta)
         with self._plan.blame("server_step"):
-            return self._run.model.stepped(aggregate, self._plan.server_step, discount), aggregate
+            model = self._run.model.stepped(aggregate, self._plan.server_step, discount, self._run.transfer)
+        return model, aggregate
 
     def _record(self, accepted: list[Accepted], shares: Mapping[str, float]) -> None:
         """Updates count once they are in the model, so a checkpoint never counts one that it lacks."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from fedcore.layout import Tensors
 from fedcore.messages import Failure, Findings, Frozen, Goodbye, Ready, Remind, Reply, Task
 from fedcore.programs.attendance import Attendance, Log
+from fedcore.programs.downloads import Downloads
 from fedcore.programs.origin import Origin
 from fedcore.programs.port import Connected, Disconnected, Port, Received
 from fedcore.programs.roster import Roster
@@ -29,7 +30,9 @@ class Assignment:
     expect: Specs
     patience: float  # the least time to wait with no sign of progress
     adaptive: bool = True  # whether a site that usually takes longer may also be silent for longer
+    rate: float = 1.0  # the modulation's part of the task's
     since: float = 0.0
+    seconds: float = 0.0  # from then to the answer
     restarts: int = 0  # times that the site came back without it
     expired: bool = False  # an answer can no longer be used
 
@@ -54,6 +57,7 @@ class Dispatcher:
         self.assignments: dict[str, Assignment] = {}  # at most one for each site
         self.awaited: set[str] = set()  # those of them whose answer we wait for
         self.free = Candidates()
+        self.downloads = Downloads()
         self._held: dict[str, float] = {}
         self._answered: dict[str, int] = {}
         self._withdrawn: dict[str, int] = {}
@@ -134,6 +138,7 @@ class Dispatcher:
     def _ready(self, site_id: str, ready: Ready) -> None:
         admitted = self._attendance.ready(site_id, ready)
         assignment = self.assignments.get(site_id)
+        self.downloads.forget(site_id)
         if admitted and assignment and ready.holding == assignment.task.id:
             self._port.expect(site_id, assignment.task.id, assignment.expect)
             self._port.send(site_id, Remind(task=assignment.task.id))
@@ -154,7 +159,8 @@ class Dispatcher:
             self._port.send(site_id, Frozen(digest=digest), self._origin.frozen)
             self._attendance.online[site_id] = digest
         self._port.expect(site_id, assignment.task.id, assignment.expect)
-        self._port.send(site_id, assignment.task, assignment.weights)
+        weights = self.downloads.shortened(site_id, assignment.task, assignment.weights)
+        self._port.send(site_id, assignment.task, weights)
 
     def withdraw(self, site_id: str) -> Assignment | None:
         """Take back the site's task. An answer to it will be ignored."""
@@ -168,9 +174,13 @@ class Dispatcher:
         if assignment and assignment.task.id == reply.task and site_id in self._attendance.online:
             del self.assignments[site_id]
             self.awaited.discard(site_id)
-            self._answered[site_id] = reply.task
+            self._answered[site_id], assignment.seconds = reply.task, self._port.now() - assignment.since
+            if fault:
+                self.downloads.forget(site_id)
+            else:
+                self.downloads.answered(site_id, assignment.task)
             if assignment.task.kind == "train" and not fault:
-                self._roster.timed(site, self._port.now() - assignment.since, reply)
+                self._roster.timed(site, assignment.seconds, reply)
             return Answer(site, assignment, reply, tensors, fault)
         if self._withdrawn.get(site_id) == reply.task:
             return None  # it crossed our newer task on the way; nobody is at fault

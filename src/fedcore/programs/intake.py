@@ -4,17 +4,21 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
+
 from fedcore.aggregation import Update
 from fedcore.aggregation.sums import length
+from fedcore.compression.transfer import Sent
 from fedcore.errors import BadUpdate, Diverged, FedcoreError
+from fedcore.layout import PACKED, Tensors
 from fedcore.messages import Task
 from fedcore.pieces import names_a_file
 from fedcore.programs.dispatcher import Answer, Assignment
 from fedcore.programs.roster import most_held_out
 from fedcore.programs.run import Run
 from fedcore.selection import Site
-from fedcore.thinning import restored
-from fedcore.training.recipe import learning_rate
+from fedcore.training.recipe import batch_size, decay_between, learning_rate
 
 LIGHT_WEIGHTS = 1_000_000  # folding an update this small costs less than handing it to a thread
 HOPELESS_AFTER = 5
@@ -39,8 +43,8 @@ class Intake:
         self.void_windows = 0  # in a row, that left the model unchanged
         self._slowed_to = 1.0
         self._never_negative = run.score_name != "r2"
-        self._light = sum(map(len, run.model.weights)) < LIGHT_WEIGHTS and not names_a_file(
-            run.job.aggregator
+        self._light = sum(map(len, run.model.weights)) < LIGHT_WEIGHTS and not any(
+            names_a_file(spec or "") for spec in (run.job.aggregator, run.job.codec)
         )
 
     async def take(self, answer: Answer, assignment: Assignment) -> Accepted | Assignment | None:
@@ -54,7 +58,7 @@ class Intake:
             staleness, discount = (0, 0.0) if is_offer else await self._fold(answer, assignment, metrics)
         except BadUpdate as error:
             if isinstance(error, Diverged):
-                self._note_divergence(site, assignment.task.rate)
+                self._note_divergence(site, assignment.rate)
                 run.plan.aggregator.rejected(site.id)
             self._reject(site, str(error), span)
             return None
@@ -111,26 +115,17 @@ class Intake:
         self, answer: Answer, assignment: Assignment, metrics: dict[str, float]
     ) -> tuple[int, float]:
         site, reply, model, plan = answer.site, answer.reply, self._run.model, self._run.plan
-        task, layout, staleness = assignment.task, model.layout, model.version - assignment.task.version
+        task, staleness = assignment.task, model.version - assignment.task.version
         with plan.blame("staleness"):
             discount = float(plan.staleness(staleness))
             if not 0 <= discount <= 1:
                 raise ValueError(f"a discount lies from 0 to 1, and this is {discount}")
-        start = model.segments if plan.server_step.from_present else assignment.weights
 
         def fold() -> None:
-            if reply.withheld:
-                delta, statistics, counters = (
-                    plan.selector.stand_in(model.weights.trainable),
-                    *model.weights[1:],
-                )
-            else:
-                sent = (
-                    answer.tensors if task.kept == 1 else restored(layout, answer.tensors, assignment.weights)
-                )
-                delta, statistics, counters = model.change(sent, start)
-                if plan.selector.reads_lengths:
-                    metrics["length"] = length(delta)
+            start, sent, buffers = self._received(answer, assignment)
+            delta, statistics, counters = model.checked(sent.delta, buffers)
+            if plan.selector.reads_lengths and not reply.withheld:
+                metrics["length"] = length(delta)
             update = Update(
                 site=site.id,
                 delta=delta,
@@ -138,10 +133,15 @@ class Intake:
                 counters=counters,
                 examples=plan.selector.weight(site, reply.examples),
                 discount=discount,
-                rate=task.rate,
-                start=layout.widen_role(start, "trainable") if plan.aggregator.needs_cohort else None,
+                rate=assignment.rate,
+                start=start,
                 lr=learning_rate(plan.job, task.round, task.rate) * (reply.work or 1),
                 metrics=metrics,
+                staleness=staleness,
+                decay=decay_between(plan.job, task.round, self._run.progress.rounds + 1),
+                steps=plan.job.epochs * math.ceil(reply.examples / batch_size(plan.job, reply.examples)),
+                entries=sent.entries,
+                counts=sent.counts,
             )
             with plan.blame("modulation"):
                 plan.modulation.add(update)
@@ -150,6 +150,26 @@ class Intake:
 
         await self._run.port.compute(fold, light=self._light)
         return staleness, discount
+
+    def _received(self, answer: Answer, assignment: Assignment) -> tuple[Tensor, Sent, Tensors]:
+        """The weights that its change is measured from, that change, and its buffers."""
+        run, task, present = self._run, assignment.task, self._run.model.weights.trainable
+        layout, plan = run.model.layout, run.plan
+        if (
+            answer.reply.withheld
+        ):  # with feedback the site will send it later, so an estimate would count twice
+            delta = torch.zeros_like(present) if plan.codec.feedback else plan.selector.stand_in(present)
+            return present, Sent(delta), run.model.segments
+        start = layout.widen_role(assignment.weights, "trainable")
+        if not run.transfer.packs(task):
+            start = present if plan.server_step.from_present else start
+            return start, Sent(layout.widen_role(answer.tensors, "trainable").sub_(start)), answer.tensors
+        sent = run.transfer.unpack(task, answer.tensors[PACKED])
+        if sent.counts is not None and sent.counts.sum() > answer.reply.examples:
+            raise BadUpdate("its class counts are impossible")
+        if plan.server_step.from_present:
+            sent.delta.add_((start - present) * (1 if sent.entries is None else sent.entries))
+        return present if plan.server_step.from_present else start, sent, answer.tensors
 
     def _reject(self, site: Site, reason: str, span: dict[str, float]) -> None:
         self._run.reject(site, reason, **span)

@@ -4,11 +4,10 @@ import math
 from dataclasses import dataclass
 
 from fedcore.aggregation import Aggregator
+from fedcore.defaults import usual_buffer
 from fedcore.errors import Refused
 from fedcore.job import Job
 from fedcore.text import flag, plural
-
-DEFAULT_BUFFER = 10  # FedBuff's recommendation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,17 +20,16 @@ class Pace:
     max_staleness: float
 
 
-def make_pace(job: Job, aggregator: Aggregator) -> Pace:
+def make_pace(job: Job, aggregator: Aggregator, has_pacer: bool = False) -> Pace:
     """Raises Refused if the settings could never aggregate anything."""
     _check(job, aggregator)
     minimum = max(aggregator.minimum, job.quorum or 1)
     buffer: float = job.buffer or math.inf
     if job.mode == "async":
         buffer = 1
-    elif job.mode == "semi-async" and not job.buffer and not job.deadline:
-        # It takes three updates for a comparing rule to outvote one.
-        useful = 3 if aggregator.needs_cohort else 2
-        buffer = min(job.clients, max(minimum, useful, min(DEFAULT_BUFFER, job.per_round // 2)))
+    elif job.mode == "semi-async" and not (job.buffer or job.deadline or has_pacer):
+        useful = 3 if aggregator.needs_cohort else 1  # it takes three for a comparing rule to outvote one
+        buffer = min(job.clients, max(minimum, useful, usual_buffer(job.per_round)))
     return Pace(
         barrier=job.mode == "sync",
         concurrency=math.inf if job.per_round == job.clients else job.per_round,

@@ -14,6 +14,8 @@ from fedcore.aggregation import (
     ServerStep,
     build_aggregator,
 )
+from fedcore.compression import Codec, Split
+from fedcore.compression.transfer import pieces_of
 from fedcore.data import PARTITIONS
 from fedcore.data.dataset import dataset_of
 from fedcore.defaults import sites_bring_their_own
@@ -22,7 +24,8 @@ from fedcore.job import EXTERNAL, Job
 from fedcore.models import MODELS
 from fedcore.pieces import Blame, Stateful
 from fedcore.programs.pace import Pace, make_pace
-from fedcore.selection import SELECTORS, Selector
+from fedcore.selection import SELECTORS, Pacer, Selector
+from fedcore.text import flag
 from fedcore.training import LOCAL_RULES
 
 
@@ -38,11 +41,13 @@ class Plan:
     server_step: ServerStep
     staleness: Callable[[int], float]
     modulation: Modulation
+    codec: Codec
+    split: Split
 
     @property
     def stateful(self) -> dict[str, Stateful]:
         return self.aggregator.parts | {
-            s: getattr(self, s) for s in ("selector", "server_step", "modulation")
+            s: getattr(self, s) for s in ("selector", "server_step", "modulation", "codec")
         }
 
     def blame(self, option: str) -> Blame:
@@ -50,28 +55,59 @@ class Plan:
 
     def resolved_settings(self) -> dict[str, object]:
         buffer = None if math.isinf(self.pace.buffer) else self.pace.buffer
-        return self.job.model_dump(mode="json") | {"buffer": buffer}
+        return dict.fromkeys(Job.model_fields) | self.job.model_dump(mode="json") | {"buffer": buffer}
 
 
 def make_plan(job: Job, fingerprint: str | None = None, names: Sequence[str] = ()) -> Plan:
     _check_sites_side(job)
     if job.tensorboard:
         extras.require("tensorboard")
-    aggregator = build_aggregator(job.aggregator)
-    selector = SELECTORS.build(job.selector)
+    selector, (codec, split) = SELECTORS.build(job.selector), pieces_of(job)
     selector.check(job)
-    return Plan(
+    aggregator = codec.around(split.around(selector.around(build_aggregator(job.aggregator))))
+    plan = Plan(
         job=job,
         fingerprint=fingerprint,
         names=names,
         shares_learning=LOCAL_RULES.build(job.local).shares,
-        pace=make_pace(job, aggregator),
+        pace=make_pace(job, aggregator, isinstance(selector, Pacer)),
         aggregator=aggregator,
         selector=selector,
         server_step=SERVER_STEPS.build(job.server_step),
         staleness=STALENESS.build(job.staleness),
         modulation=MODULATIONS.build(job.modulation),
+        codec=codec,
+        split=split,
     )
+    _check_transfer(plan)
+    return plan
+
+
+def _check_transfer(plan: Plan) -> None:
+    job, codec = plan.job, plan.codec
+    if codec.is_sparse and plan.aggregator.by_coordinate:
+        raise Refused(
+            f"--aggregator {job.aggregator} takes the middle of each weight's values, and under --codec "
+            f"{job.codec} that is nearly always zero. Use a codec that sends every weight.",
+            {"codec": "int8"},
+        )
+    if job.split and codec.both:
+        raise Refused(
+            f"--codec {job.codec} encodes steps of the whole model, so not with --split.", {"codec": "int8"}
+        )
+    if codec.is_summed and (job.split or plan.server_step.from_present or plan.selector.reads_lengths):
+        culprit = "selector" if plan.selector.reads_lengths else "split" if job.split else "server_step"
+        raise Refused(
+            f"{flag(culprit)} {getattr(job, culprit)} needs single updates, and --codec {job.codec} gives "
+            "the server only their sum.",
+            {"codec": "top-k"},
+        )
+    if plan.split.by_class and job.model == EXTERNAL:
+        raise Refused(f"--split {job.split} needs the sites' labels, which stay inside their own loops.")
+    if plan.aggregator.is_judged and job.model == EXTERNAL:
+        raise Refused(
+            f"--aggregator {job.aggregator} needs the sites' rows, which stay inside their own loops."
+        )
 
 
 def _check_sites_side(job: Job) -> None:

@@ -31,6 +31,7 @@ class Roster:
         self.quarantined = {site.id for site in self.sites.values() if site.quarantined_until}
         self._unused = 0  # no share before this one is without a holder
         self.members = {site.id for site in self.sites.values() if site.joined and not site.left}
+        self.changes = 0  # to `members`
         self._timed = {site.id: site for site in self.sites.values() if site.seconds is not None}
 
     def enrol(self, site_id: str) -> Site:
@@ -52,6 +53,7 @@ class Roster:
         self._holders[share] -= 1
         self._unused = min(self._unused, share)
         self.members.discard(site_id)
+        self.changes += 1
 
     @property
     def active(self) -> int:
@@ -61,6 +63,12 @@ class Roster:
     def set_left(self, site: Site, left: bool) -> None:
         site.left = left
         (self.members.add if site.joined and not left else self.members.discard)(site.id)
+        self.changes += 1
+
+    def credible_rows(self, site: Site) -> int:
+        """What a site says on joining has not been checked, as an update's count has."""
+        limit = NEVER_CREDIBLE_ROWS if site.updates else self._job.max_examples or ALWAYS_CREDIBLE_ROWS
+        return site.examples if 0 < site.examples <= limit else 1
 
     def timed(self, site: Site, seconds: float, reply: Reply) -> None:
         site.seconds, site.transfer_seconds, site.work = seconds, max(0, seconds - reply.seconds), reply.work

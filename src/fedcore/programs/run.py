@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Awaitable
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 from torch import Tensor
 
 from fedcore.attacks import attack_of
+from fedcore.compression.transfer import Transfer, classes_in
 from fedcore.data.dataset import dataset_of
 from fedcore.errors import FedcoreError, Refused
 from fedcore.job import EXTERNAL
@@ -34,6 +36,7 @@ LINEAGE = 4  # the present, the checkpoint being written, and the two on disk
 
 class Run:
     model: GlobalModel  # from the checkpoint, or from `begin`
+    transfer: Transfer
 
     def __init__(self, plan: Plan, folder: RunFolder, port: Port, nonce: int) -> None:
         """`nonce` is 62 bits that differ each time the server starts, so that no task id is used twice."""
@@ -95,6 +98,9 @@ class Run:
         self.origin.settle(layout, self.folder.load_frozen() if layout.frozen else {})
         weights = Weights(**_under("model", tensors))
         self.model = GlobalModel.of(layout, weights, self.progress.version)
+        if published := _under("published", tensors):
+            self.model = replace(self.model, segments={**self.model.segments, **published})
+        self._fit_transfer(layout)
         for slot, piece in self.plan.stateful.items():
             piece.state.update(_under(slot, tensors))
         self.attendance.started = True
@@ -105,6 +111,7 @@ class Run:
     async def begin(self, layout: Layout, segments: Tensors) -> None:
         """Make the initial model durable, before any site works on it."""
         self.attendance.started = True
+        self._fit_transfer(layout)
         frozen = {name: segments[name] for name in layout.frozen}
         await self.port.compute(partial(self.origin.settle, layout, frozen))
         if self.preparation and not self.port.virtual:
@@ -114,6 +121,14 @@ class Run:
         self.model = GlobalModel.of(layout, layout.widen(segments), version=0)
         await self.save()
         await self.saved()
+
+    def _fit_transfer(self, layout: Layout) -> None:
+        plan = self.plan
+        try:
+            self.transfer = Transfer(self.job, plan.codec, plan.split, layout, classes_in(self.preparation))
+        except Refused as error:
+            raise self.stop(error) from None
+        self.dispatcher.downloads.begin(self.transfer, lambda: self.model)
 
     def start_clock(self) -> None:
         self._clock_zero = self.port.now() - self.progress.seconds
@@ -148,9 +163,9 @@ class Run:
             self.progress.bytes_to_goal = sum(self.traffic().values()) - self.progress.opening_bytes
 
     def span_of(self, assignment: Assignment) -> dict[str, float]:
-        """When a task that has just been answered went out, and how long it took."""
-        seconds = self.port.now() - assignment.since
-        return {"began": round(self.seconds() - seconds, 6), "seconds": seconds}
+        """When a task that has been answered went out, and how long it took."""
+        began = self.seconds() - (self.port.now() - assignment.since)
+        return {"began": round(began, 6), "seconds": assignment.seconds}
 
     def reject(self, site: Site, reason: str, **details: float) -> None:
         site.rejected += 1
@@ -172,6 +187,9 @@ class Run:
         present = [site.id for site in sites if self.attendance.is_present(site.id)]
         state = SavedState(progress=progress, entries=self.model.layout.entries, sites=sites, present=present)
         tensors = {f"model/{name}": flat for name, flat in self.model.weights._asdict().items()}
+        if self.plan.codec.both and self.model.version:
+            moved = self.model.segments.keys() - self.model.layout.buffers.keys()
+            tensors |= {f"published/{name}": self.model.segments[name] for name in moved}
         for slot, piece in self.plan.stateful.items():
             # The selector works on during the write. The others wait for `saved`, so need no copy.
             copy = Tensor.clone if slot == "selector" else Tensor.contiguous

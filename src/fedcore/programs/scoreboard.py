@@ -32,10 +32,15 @@ class Scoreboard:
             self._losses.append((site.metrics["loss"], site.examples))
 
     def represents(self, sites: Iterable[Site]) -> bool:
-        """Whether the panel is full, or has half the sites that train. The slowest may never count."""
-        return 2 * len(self._latest) >= len(
-            list(islice((site for site in sites if site.examples), 2 * PANEL))
-        )
+        """Whether the panel is full; or has half the sites, and none is still at its first task.
+
+        The fast sites alone may reach a goal that the model has not. The slowest may never count at all.
+        """
+        if len(self._latest) >= PANEL:
+            return True
+        training = list(islice((site for site in sites if site.examples), 2 * PANEL))
+        is_awaited = (site.turns == 1 and site.seconds is None and not site.missed for site in training)
+        return 2 * len(self._latest) >= len(training) and not any(is_awaited)
 
     def end_round(self, quarantined: Iterable[str]) -> dict[str, float]:
         """The score, and the round's mean training loss, as far as they are known."""

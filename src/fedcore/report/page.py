@@ -2,17 +2,19 @@
 
 import base64
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import jinja2
 
-from fedcore.errors import FedcoreError
+from fedcore.errors import FedcoreError, Refused
 from fedcore.files import replacing
 from fedcore.report.canvas import Picture, styled
 from fedcore.runs.claim import FIGURES, REPORT
 from fedcore.text import printable
 
+OURS = b"default-src 'none'; img-src data:; style-src 'unsafe-inline'"  # the page's security policy
 _TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader("fedcore.report", "."), autoescape=True)
 _TEMPLATES.filters["printable"] = printable
 
@@ -42,6 +44,15 @@ class Page(NamedTuple):
     headlines: Mapping[str, str] = {}
     alerts: Sequence[str] = ()
     is_live: bool = False
+
+
+def check_replaceable(path: Path, *beside: Path) -> None:
+    """A page, and the files that go with it, replace only an earlier page of ours."""
+    with suppress(OSError), path.open("rb") as file:
+        if OURS in file.read(512):
+            return
+    if taken := [own for own in (path, *beside) if own.exists()]:
+        raise Refused(f"{taken[0]} is there already, and fedcore did not write it. Choose another --out.")
 
 
 def write_page(path: Path, compose: Callable[[], Page]) -> Path:

@@ -27,7 +27,9 @@ class Full(Uniform):
     def check(self, job: Job) -> None:
         super().check(job)
         if job.per_round < job.clients:
-            raise Refused("--selector full has every site train at once.", {"per_round": job.clients})
+            raise Refused(
+                f"--selector {job.selector} has every site train at once.", {"per_round": job.clients}
+            )
 
 
 @SELECTORS.register("by-size")

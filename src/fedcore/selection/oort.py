@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from fedcore.errors import Refused
+from fedcore.job import Job
 from fedcore.pieces import NonNegative, Share
 from fedcore.selection.candidates import COLUMNS, Candidates, Floats, filled
 from fedcore.selection.draws import Random, highest, in_proportion, part_of, topped_up
@@ -86,6 +88,13 @@ class Pyramid(Oort):
     least_dropped: Share = 0.1
     most_dropped: Share = 0.6
     beta: Share = 1.0  # the share of its idle time that a site fills
+
+    def check(self, job: Job) -> None:
+        super().check(job)
+        if job.codec or job.split:
+            raise Refused(
+                "--selector pyramid thins uploads itself, in place of a codec.", {"selector": "oort"}
+            )
 
     def choose(self, candidates: Candidates, count: int, random: Random) -> Sequence[Site]:
         chosen = super().choose(candidates, count, random)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from fedcore.aggregation import Update
+from fedcore.aggregation import Aggregator, Update
 from fedcore.errors import Refused
 from fedcore.job import EXTERNAL, Job
 from fedcore.layout import Tensors
@@ -28,6 +28,7 @@ class Question(NamedTuple):
     kind: TaskKind
     terms: Mapping[str, Any] = MappingProxyType({})
     expect: Specs = MappingProxyType({})
+    weights: Tensors | None = None  # if not the server's
 
 
 class Selector(Stateful, ABC):
@@ -41,7 +42,7 @@ class Selector(Stateful, ABC):
         self.job = job
         if job.mode not in self.modes:
             raise Refused(
-                f"--selector {job.selector} works on whole cohorts, which --mode {job.mode} does not have.",
+                f"--selector {job.selector} {self._why_not(job.mode)}.",
                 {"mode": self.modes[-1]},
             )
         if self.asks and job.model == EXTERNAL:
@@ -49,6 +50,13 @@ class Selector(Stateful, ABC):
                 f"--selector {job.selector} asks about the sites' rows, which stay inside their own loops "
                 "with --model external. Choose another, such as oort."
             )
+
+    def _why_not(self, mode: str) -> str:
+        return f"works on whole cohorts, which --mode {mode} does not have"
+
+    def around(self, rule: Aggregator) -> Aggregator:
+        """The aggregator to use in place of the job's. It may raise Refused."""
+        return rule
 
     def prepare(self, preparation: Preparation) -> None:
         """Called before training, unless the sites bring their own loop. It may raise Refused."""
@@ -65,7 +73,7 @@ class Selector(Stateful, ABC):
         """Pick `count` different candidates; there are at least that many. In sync, any number will do."""
 
     def terms(self, site: Site) -> Mapping[str, Any]:
-        """Fields of a chosen site's task: `work`, `seconds`, `threshold` or `kept`."""
+        """Fields of a chosen site's task: `work`, `seconds`, `threshold`, `kept`, or a factor, `rate`."""
         return {}
 
     def schedule(self, finished: Sequence[Site], fewest: int, random: Random) -> Sequence[Site]:

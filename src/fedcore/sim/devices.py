@@ -9,22 +9,33 @@ import numpy as np
 from pydantic import Field
 
 from fedcore.client.choices import Offer
-from fedcore.job import POOLED, Job
+from fedcore.job import Job
 from fedcore.messages import Task
-from fedcore.pieces import NonNegative, Positive, Slot
+from fedcore.pieces import NonNegative, Positive, Share, Slot
+from fedcore.presets import POOLED
 from fedcore.randomness import derive_seed, generator
 from fedcore.sim.trace import read_trace
 
 DEFAULT_SPEEDS = "lognormal:sigma=1"
-BYTES_PER_MEGABIT = 125_000
 FORWARD_SHARE = 1 / 3  # of a training step, that scoring a row takes
+VALIDATION_SHARE = 1 / 8  # of the training rows
+TIMED = ("train", "probe", "validate")
 FEWEST_ROWS = 2  # of partial work
 
 Sigma = Annotated[float, Field(ge=0, le=10)]
 Random = np.random.Generator
 Absences = Iterator[tuple[float, float]]  # from and until, in order
 
-SPEEDS: Slot[Callable[[Random], float]] = Slot("speeds", inputs=1)
+
+class Lot(np.random.Generator):
+    """A device's own generator, which also knows where among the clients it is, from 0 to 1."""
+
+    def __init__(self, job: Job, share: int, *purpose: str | int) -> None:
+        super().__init__(np.random.PCG64(derive_seed(job.seed, "speed", *purpose)))
+        self.place = (share + 0.5) / job.clients
+
+
+SPEEDS: Slot[Callable[[Lot], float]] = Slot("speeds", inputs=1)
 BANDWIDTHS: Slot[Callable[[Random], tuple[float, float]]] = Slot("bandwidth", inputs=1)
 AVAILABILITIES: Slot[Callable[[Random], Absences]] = Slot("availability", inputs=1)
 
@@ -39,6 +50,14 @@ def lognormal(random: Random, *, sigma: Sigma = 1, median: NonNegative = 1e-4) -
 def equal(random: Random, *, seconds: NonNegative = 1e-6) -> float:
     """The same seconds for each row at every site. The default is too little to slow bench down."""
     return seconds
+
+
+@SPEEDS.register("stragglers")
+def stragglers(
+    random: Lot, *, share: Share = 0.3, times: Positive = 10, seconds: NonNegative = 1e-4
+) -> float:
+    """The last share of the clients take that many times as long. It pairs with --partition exclusive."""
+    return seconds * (times if random.place > 1 - share else 1)
 
 
 @BANDWIDTHS.register("lognormal")
@@ -66,13 +85,16 @@ class Device(NamedTuple):
     up: float = math.inf
     dropout: float = 0.0
     absences: tuple[tuple[float, float], ...] | None = None  # if a trace gives them
+    share: int = 0
 
     def attempt(self, task: Task, site: str, rows: int, job: Job) -> "Attempt":
         speed = self.seconds_per_row
         if job.speed_change and (period := max(0, task.round - 1) // job.speed_change):
-            speed = _speeds(job.speeds)(generator(job.seed, "speed", site, period))
+            speed = _speeds(job.speeds)(Lot(job, self.share, site, period))
         if task.kind == "probe":
             return Attempt(task, speed * FORWARD_SHARE * min(rows, task.rows or rows), None)
+        if task.kind == "validate":
+            return Attempt(task, speed * FORWARD_SHARE * rows * VALIDATION_SHARE, None)
         rows_in_all = max(1, rows * job.epochs * task.work)
         seconds = speed * rows_in_all
         draw = derive_seed(job.seed, "dropout", site, task.turn) / 2**63 if self.dropout else 1
@@ -84,7 +106,7 @@ class Device(NamedTuple):
 
 
 @cache
-def _speeds(spec: str | None) -> Callable[[Random], float]:
+def _speeds(spec: str | None) -> Callable[[Lot], float]:
     return SPEEDS.build(spec or DEFAULT_SPEEDS)
 
 
@@ -117,7 +139,7 @@ class Devices:
         link = (
             self._bandwidth(generator(job.seed, "bandwidth", share)) if self._bandwidth else (math.inf,) * 2
         )
-        drawn = Device(self._speed(generator(job.seed, "speed", share)), link[0], link[1], job.dropout)
+        drawn = Device(self._speed(Lot(job, share, share)), link[0], link[1], job.dropout, share=share)
         return drawn._replace(
             **{k: v for k, v in self._trace[share % len(self._trace)].items() if k != "resources"}
         )

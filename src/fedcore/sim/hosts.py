@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fedcore.attacks import attack_of
-from fedcore.client.worker import Member, Order, Outcome, State, Worker
+from fedcore.client.memory import State
+from fedcore.client.worker import Member, Order, Outcome, Worker
 from fedcore.data.population import Population
 from fedcore.layout import Tensors
 from fedcore.messages import Task

@@ -25,7 +25,7 @@ class Sites(Protocol):
 
 
 def size_of(message: Message, tensors: Tensors) -> int:
-    return encoded_size(Record(message.model_dump(), specs_of(tensors)))
+    return encoded_size(Record(message.fields(), specs_of(tensors)))
 
 
 class VirtualPort:

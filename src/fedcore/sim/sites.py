@@ -1,12 +1,14 @@
 """The sites' end of the virtual port: what each does with a message, and when the server hears back."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
 
 from fedcore.attacks import attack_of
-from fedcore.client.outbox import Outbox
-from fedcore.client.worker import State
+from fedcore.client.courier import Courier
+from fedcore.client.memory import Memory, State
+from fedcore.compression.broadcast import Replay
 from fedcore.data.population import Population
 from fedcore.errors import FedcoreError, Refused
 from fedcore.layout import Tensors
@@ -14,9 +16,10 @@ from fedcore.messages import Failure, Findings, Goodbye, Message, Ready, Reply, 
 from fedcore.preparation import Preparation
 from fedcore.preparing.findings import Inspector
 from fedcore.programs.port import Connected, Disconnected, Received
+from fedcore.selection.candidates import MEGABIT
 from fedcore.sim.backlog import Backlog, Work
 from fedcore.sim.collusion import Collusion
-from fedcore.sim.devices import BYTES_PER_MEGABIT, Absences, Devices
+from fedcore.sim.devices import TIMED, Absences, Devices
 from fedcore.sim.hosts import Hosts, Request
 from fedcore.sim.port import VirtualPort, size_of
 
@@ -41,8 +44,8 @@ class VirtualSites:
         self._device = cache(self._devices.__getitem__)
         self._backlog: Backlog | None = None
         self._holding: dict[str, Work | Task] = {}
-        self._states: dict[str, dict[int, State]] = {}  # by the task that made each
-        self._outboxes: dict[str, Outbox] = {}
+        self._memories: dict[str, Memory] = defaultdict(Memory)
+        self._couriers: dict[str, Courier] = {}
         self._inspectors: dict[int, Inspector] = {}
         self._rows = [0] * len(names)
         self._offline: dict[str, None] = {}
@@ -98,6 +101,8 @@ class VirtualSites:
         self._backlog = Backlog(self._hosts, self._workers, self._cluster)
         binding = self._hosts.worker.binding
         self._ready = Ready(entries=binding.layout.entries, frozen_digest=binding.frozen_digest(), examples=0)
+        self._transfer = self._hosts.worker.transfer()
+        self._replay = Replay(self._transfer)
         colludes = attack_of(self._job).colludes
         self._collusion = Collusion(self._job, binding.layout, self._backlog) if colludes else None
 
@@ -107,14 +112,15 @@ class VirtualSites:
         if task.kind == "finish":
             return self._say(site, Goodbye())
         if task.kind == "fetch":
-            return self._upload(site, task, *self._outboxes.pop(site, Outbox()).fetch(task))
+            return self._upload(site, task, *self._courier(site, task).fetch(task))
+        weights = self._courier(site, task).unpack(task, weights)
         if task.kind == "evaluate":
             self._end_absences()
         share, seconds, training, rows = self._shares[site], 0.0, 0.0, 0
-        if task.kind in ("train", "probe"):
+        if task.kind in TIMED:
             device, rows = self._device(share), self._rows[share]
             task, training, fraction = device.attempt(task, site, rows, self._job)
-            seconds = size / BYTES_PER_MEGABIT / device.down + training
+            seconds = size / MEGABIT / device.down + training
             if fraction is not None:
                 self._holding[site] = task
                 return self._clock.at(self._clock.now + fraction * seconds, self._drop_out, site, task)
@@ -135,15 +141,28 @@ class VirtualSites:
         for site in list(self._offline):
             self._return(site, iter(()))
 
+    def _courier(self, site: str, task: Task) -> Courier:
+        """It is kept only if it may have something to remember, so that an idle client costs nothing."""
+        if not (courier := self._couriers.get(site)):
+            hosts, share = self._hosts, self._shares[site]
+            courier = Courier(
+                site,
+                self._transfer,
+                Memory(),
+                lambda: hosts.worker.class_counts(hosts.member(share)),
+                self._replay,
+            )
+            if not self._transfer.is_plain or task.threshold == math.inf:
+                self._couriers[site] = courier
+        return courier
+
     def _recall(self, site: str, task: Task) -> State:
-        """As the site's last task that counted left it."""
-        if not (states := self._states.get(site)):
-            return {}
-        self._states[site] = {number: states[number] for number in task.lineage[:1] if number in states}
-        return next(iter(self._states[site].values()), {})
+        return self._memories[site].recall(task) if site in self._memories else {}
 
     def personal_states(self) -> dict[str, State]:
-        return {site: state for site, states in self._states.items() for state in states.values()}
+        if not self._backlog or not self._hosts.worker.is_personal:
+            return {}
+        return {site: state for site, memory in self._memories.items() if (state := memory.latest())}
 
     def _abandon(self, site: str) -> None:
         if isinstance(work := self._holding.pop(site, None), Work):
@@ -160,17 +179,17 @@ class VirtualSites:
         assert self._backlog
         outcome, task = self._backlog.outcome(work), work.request.task
         if task.kind != "train":
-            return self._upload(site, task, outcome.reply, outcome.tensors)
-        reply, trained, state = self._collusion.sent(work, outcome) if self._collusion else outcome
-        if state:
-            self._states.setdefault(site, {})[task.id] = state
-        outbox = self._outboxes.setdefault(site, Outbox()) if task.threshold == math.inf else Outbox()
-        reply, layout = reply.model_copy(update={"seconds": training}), self._hosts.worker.binding.layout
-        self._upload(site, task, *outbox.pack(task, reply, trained, work.request.weights, layout))
+            reply, tensors, _ = outcome
+        else:
+            reply, tensors, state = self._collusion.sent(work, outcome) if self._collusion else outcome
+            reply = reply.model_copy(update={"seconds": training})
+            if state:
+                self._memories[site].file(task, state)
+        self._upload(site, task, *self._courier(site, task).pack(task, reply, tensors, work.request.weights))
 
     def _upload(self, site: str, task: Task, reply: Reply | Failure, tensors: Tensors) -> None:
         self._holding[site], size = task, size_of(reply, tensors)
-        seconds = 0.0 if self._is_over else size / BYTES_PER_MEGABIT / self._device(self._shares[site]).up
+        seconds = 0.0 if self._is_over else size / MEGABIT / self._device(self._shares[site]).up
         if seconds:
             self._clock.at(self._clock.now + seconds, self._uploaded, site, task, reply, tensors, size)
         else:

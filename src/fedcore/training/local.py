@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from fedcore.pieces import NonNegative, Slot
+from fedcore.pieces import Decay, NonNegative, Slot
 
 
 class Pull(NamedTuple):
@@ -40,6 +41,11 @@ class LocalRule:
             for hook in ("receive", "keep", "start", "adjust")
         )
 
+    @property
+    def is_personal(self) -> bool:
+        """Whether a site's model may differ from the global one."""
+        return type(self).receive is not LocalRule.receive
+
     def start(self, weights: Sequence[Tensor]) -> None:
         """Called with the global weights, before the first step of each task."""
 
@@ -60,6 +66,27 @@ class Proximal(LocalRule):
 
     def pull(self, weights: Sequence[Tensor]) -> Pull:
         return Pull(self._mu, [-self._mu * weight for weight in weights])
+
+
+@LOCAL_RULES.register("aso")
+class Aso(Proximal):
+    """ASO-Fed: prox, with each gradient less the last, plus a running mean of those (Chen et al. 2020)."""
+
+    def __init__(self, *, mu: NonNegative = 0.5, beta: Decay = 0.001) -> None:
+        super().__init__(mu=mu)
+        self._beta = beta
+
+    def start(self, weights: Sequence[Tensor]) -> None:
+        for name in ("last", "mean"):  # copies, since the state from before this task must stay as it is
+            kept = self.state.get(name) or map(torch.zeros_like, weights)
+            self.state[name] = [own.to(w.device, copy=True) for own, w in zip(kept, weights, strict=True)]
+
+    def adjust(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+        for gradient, last, mean in zip(gradients, self.state["last"], self.state["mean"], strict=True):
+            correction = mean - last
+            mean.lerp_(last, 1 - self._beta)
+            last.copy_(gradient)
+            gradient.add_(correction)
 
 
 @LOCAL_RULES.register("alone")

@@ -14,6 +14,15 @@ def learning_rate(job: Job, round_number: int, rate: float) -> float:
     return rate * job.lr * (1 - job.lr_decay * (1 - math.cos(math.pi * done)) / 2)
 
 
+def decay_between(job: Job, then: int, now: int) -> float:
+    """The learning rate of one round over that of an earlier one."""
+    return learning_rate(job, now, 1) / (learning_rate(job, then, 1) or math.inf)
+
+
+def batch_size(job: Job, rows: int) -> int:
+    return job.batch_size or max(SMALLEST_BATCH, 1 << (rows // MOST_STEPS).bit_length())
+
+
 class Recipe(NamedTuple):
     """One task's local training, with everything that depends on the site or the round worked out."""
 
@@ -30,7 +39,7 @@ class Recipe(NamedTuple):
             lr=learning_rate(job, task.round, task.rate),
             weight_decay=job.penalty / max(all_rows, 1),
             epochs=job.epochs * task.work,
-            batch_size=job.batch_size or max(SMALLEST_BATCH, 1 << (own_rows // MOST_STEPS).bit_length()),
+            batch_size=batch_size(job, own_rows),
         )
 
 

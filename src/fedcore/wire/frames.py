@@ -49,6 +49,13 @@ class TensorSpec(NamedTuple):
         return f"{self.dtype} {list(self.shape)}"
 
 
+class UpTo(TensorSpec):
+    """What is expected of a flat tensor that may also be shorter."""
+
+    def __str__(self) -> str:
+        return f"{self.dtype} of up to {self.shape[0]}"
+
+
 Specs = Mapping[str, TensorSpec]
 
 
@@ -74,6 +81,8 @@ def mismatch(expected: Specs, found: Specs) -> str | None:
     if extra := found.keys() - expected.keys():
         return f"'{min(extra)}' is not part of the federation's model"
     for name, spec in expected.items():
-        if found[name] != spec:
+        dtype, shape = found[name]
+        is_shorter = isinstance(spec, UpTo) and dtype == spec.dtype and len(shape) == 1 and shape < spec.shape
+        if found[name] != spec and not is_shorter:
             return f"'{name}' is {found[name]} where the federation's is {spec}"
     return None
