@@ -1,5 +1,6 @@
 """Real processes that start in milliseconds, forked from one that has already imported torch."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -12,6 +13,8 @@ CONTEXT.set_forkserver_preload(
         "fedcore.cli.serve",
         "sklearn.datasets",
         "fedcore.report.single",
+        "fedcore.launch.comparison",
+        "fedcore.tables.reading",
     ]
 )
 
@@ -29,6 +32,7 @@ def fork(function, *arguments, folder, log, output=None, environment=None):
 def _enter(function, arguments, folder, log, output, environment):
     import torch
 
+    gc.freeze()  # or each collection would walk, and so copy, all that was imported
     torch.set_num_threads(1)
     os.chdir(folder)
     os.environ.update(environment or {})

@@ -17,8 +17,7 @@ from watching import watched_all
 from workloads import resnet18_shapes
 
 import fedcore
-from fedcore.client.courier import Courier
-from fedcore.client.memory import Memory
+from fedcore.launch.participation import courier_for
 from fedcore.compression import CODECS
 from fedcore.compression.broadcast import Replay, Trail, publish
 from fedcore.compression.transfer import Transfer, pieces_of
@@ -51,7 +50,7 @@ def timed(work, *arguments):
 
 
 def timing(folder, seeds):
-    """On one thread. A codec pays where moving the bytes that it saves would take longer than all its work."""
+    """On one thread. A codec pays where the bytes that it saves would take longer than all its work."""
     torch.set_num_threads(1)
     yield [
         "Codec",
@@ -64,10 +63,11 @@ def timing(folder, seeds):
     ]
     layout, start, trained = Binding(resnet()).layout, {SEGMENT: torch.zeros(SIZE)}, {SEGMENT: changes(0)}
     for name in CODECS.pieces:
-        job, task = make_job({"codec": name}), Task(id=1, kind="train", round=1)
+        job, task = make_job({"codec": name}), Task(id=1, kind="train", round=1, lineage=[1])
         transfer = Transfer(job, *pieces_of(job), layout, classes=0)
-        courier = Courier("1", transfer, Memory())
-        at_site, (_, sent) = timed(courier.pack, task, Reply(task=1), trained, start)
+        with staged() as stage:  # error feedback reads and writes a file, as at a real site
+            courier = courier_for("1", stage.folder, transfer)
+            at_site, (_, sent) = timed(courier.pack, task, Reply(task=1), trained, start)
         at_server, update = timed(transfer.unpack, task, sent[PACKED])
         for_downloads, down = 0, layout.trainable_bytes
         if transfer.codec.is_summed:

@@ -1,4 +1,5 @@
 import fcntl
+import gc
 from functools import partial
 
 import pytest
@@ -8,6 +9,12 @@ from federation import Federation
 import fedcore
 
 torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    """Those that must be alone come first, while nobody has a long test to finish for them."""
+    items.sort(key=lambda item: not item.get_closest_marker("alone"))
+    gc.freeze()  # or each collection would walk all that the tests have imported
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +38,6 @@ def fed(tmp_path):
 
 @pytest.fixture
 def simulate(tmp_path, monkeypatch):
-    """`fedcore.simulate` in the test's folder, without the second that each report takes."""
+    """`fedcore.simulate` in the test's folder, without the seconds that reports and workers take."""
     monkeypatch.chdir(tmp_path)
-    return partial(fedcore.simulate, report=False)
+    return partial(fedcore.simulate, report=False, workers=1)

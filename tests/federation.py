@@ -7,6 +7,7 @@ import re
 import signal
 import threading
 import time
+from multiprocessing import forkserver
 from concurrent.futures import Future
 
 import forked
@@ -40,6 +41,13 @@ def in_thread(function, *arguments):
 
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+def command_with_our_forkserver(address, *words):
+    """bench would start one of its own, and spend seconds on importing torch in it."""
+    forkserver._forkserver._forkserver_address = address
+    forkserver.ensure_running = forkserver._forkserver.ensure_running = lambda: None
+    forked.command(*words)
 
 
 def dying_in_round_five(*words):
@@ -126,7 +134,11 @@ class Federation:
         self._processes.append(Process(process, log, output))
         return self._processes[-1]
 
-    def command(self, *words, **environment):
+    def command(self, *words, as_users_do=False, **environment):
+        if words[:1] == ("bench",) and not as_users_do:
+            forkserver.ensure_running()
+            address = forkserver._forkserver._forkserver_address
+            return self.fork(command_with_our_forkserver, address, *words, **environment)
         return self.fork(forked.command, *words, **environment)
 
     def serve(self, *options, entry=forked.command, **environment):

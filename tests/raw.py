@@ -32,6 +32,7 @@ class Speaker:
     def __init__(self, tls):
         self.socket = tls
         self.socket.settimeout(60)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._objects = msgpack.Unpacker()
 
     def send(self, kind, /, tensors=None, announce=None, **fields):

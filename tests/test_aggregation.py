@@ -32,7 +32,8 @@ def random_rows(count, size, seed=0):
 
 def update(site, delta, **fields):
     defaults = {"statistics": torch.empty(0), "counters": torch.empty(0, dtype=torch.int64), "examples": 1}
-    return Update(site=str(site), delta=torch.as_tensor(delta, dtype=torch.float32), **defaults | fields)
+    delta = torch.as_tensor(delta, dtype=torch.float32)
+    return Update(site=str(site), delta=delta, **defaults | {"start": torch.zeros_like(delta)} | fields)
 
 
 def attached(aggregator, size=1, rows=None, **options):
@@ -49,8 +50,12 @@ def attached(aggregator, size=1, rows=None, **options):
     return aggregator
 
 
+def fitted(spec, updates):
+    return attached(build_aggregator(spec), len(updates[0].delta), {u.site: u.examples for u in updates})
+
+
 def combined(spec, updates):
-    aggregator = build_aggregator(spec)
+    aggregator = fitted(spec, updates)
     for each in updates:
         aggregator.add(each)
     return aggregator.result()
@@ -133,7 +138,7 @@ def test_iflf_edge_cases():
 def test_every_aggregator_ignores_arrival_order_and_starts_afresh(name):
     rows = random_rows(7, 1000)
     updates = [update(i, rows[i], examples=i + 1, statistics=rows[i, :5].abs()) for i in range(7)]
-    first, aggregator = combined(name, updates), AGGREGATORS.build(name)
+    first, aggregator = combined(name, updates), fitted(name, updates)
     aggregator.add(update("stray", rows[0] * 100, statistics=torch.ones(5)))
     aggregator.reset()
     for each in reversed(updates):

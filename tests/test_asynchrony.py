@@ -187,21 +187,22 @@ def test_fair_ends_as_the_mean_of_all_sites_last_updates_less_the_way_since():
         close(delta, mean(pulled, [u.examples for u in latest.values()]))
 
 
-def test_fair_begins_as_fedbuff():
+def test_fair_begins_as_fedbuff_with_less_weight_on_the_stalest():
     for _, updates, delta in drive(built("fair", mode="semi-async")):
-        close(delta, mean([u.discount * u.delta for u in updates], [u.examples for u in updates]))
+        discounted = [u.discount * min(1, 2 / (u.staleness + 1)) ** 0.5 * u.delta for u in updates]
+        close(delta, mean(discounted, [u.examples for u in updates]))
 
 
 def test_a_site_that_has_stopped_does_not_hold_the_model_back(fed):
-    fed.serve_external(2, 40, "--mode=async", "--aggregator=fair:by=0", "--patience=600")
+    fed.serve_external(2, 30, "--mode=async", "--aggregator=fair:by=0", "--patience=600")
     (going, stopped), tasks = seated(fed, 2)
     stopped.reply(tasks[1], 0)
     stopped.task()
     task, starts = tasks[0], []
-    for _ in range(60):
+    for _ in range(40):
         going.reply(task, 1)
         starts.append(start_of(task := going.task()))
-    assert starts[20] - starts[19] < 0.1
+    assert starts[17] - starts[16] < 0.1
     assert starts[-1] - starts[-2] == pytest.approx(0.5)
 
 

@@ -284,9 +284,7 @@ def test_only_weights_and_sums_leave_a_site(fed, hostile):
             "examples",
             "metrics",
             "validation",
-            "work",
             "seconds",
-            "withheld",
-        }
-        assert reply["metrics"].keys() <= {"loss", "loss_rms", "first_loss", "peak_loss", "accuracy"}
+        } - ({"examples", "metrics", "validation"} if kind == "evaluate" else set())
+        assert reply.get("metrics", {}).keys() <= {"loss", "loss_rms", "first_loss", "peak_loss", "accuracy"}
     assert shapes == {"trainable.float32": (650,), "confusion": (10, 10), "ranks": (10, 2, 200)}

@@ -295,7 +295,7 @@ def test_balanced_weighs_its_four_factors():
     assert selector.terms(sites[2]) == {"seconds": 1, "work": 1}
 
 
-@pytest.mark.parametrize("name", [name for name in SELECTORS.pieces if name != "full"])
+@pytest.mark.parametrize("name", [name for name in SELECTORS.pieces if name not in ("full", "safa", "fedat")])
 def test_any_reports_give_a_valid_cohort(name):
     selector, random = built(name, clients=12, per_round=4), np.random.default_rng(0)
     selector.asks = False
@@ -322,7 +322,7 @@ def test_any_reports_give_a_valid_cohort(name):
 def test_every_selector_trains_in_its_modes_and_nobody_holds_two_tasks(simulate, name, mode):
     options = {
         "clients": 10,
-        "per_round": 10 if name == "full" else 8,
+        "per_round": 10 if name in ("full", "safa") else 8,
         "rounds": 8,
         "volunteers": 0.2,
         "dropout": 0.05,

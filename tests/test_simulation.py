@@ -46,11 +46,11 @@ def model_of(summary):
         {"data": "f.csv", "target": "diagnosis", "site_column": "city", "attack": "label-flip:share=0.3"},
     ],
 )
-def test_a_sync_run_agrees_with_bench(fed, options):
+def test_a_sync_run_agrees_with_bench(fed, simulate, options):
     patients(300).to_csv("f.csv", index=False)
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
     real = json.loads(fed.command("bench", "--rounds=5", "--no-report", "--json", *flags).ends().output)
-    simulated = fedcore.simulate(rounds=5, **options).summary
+    simulated = simulate(rounds=5, **options).summary
     torch.testing.assert_close(model_of(simulated), model_of(real), atol=1e-5, rtol=0)
     for key in ("job", "updates", "accuracy", "confusion", "attackers"):
         assert simulated[key] == real[key]
@@ -71,7 +71,7 @@ def test_a_seed_gives_the_same_events_and_model_with_any_number_of_workers(model
         "mode": "semi-async",
         "dropout": 0.1,
     }
-    options |= {"bandwidth": "lognormal", "availability": "exponential:on=1,off=0.2"}
+    options |= {"report": False, "bandwidth": "lognormal", "availability": "exponential:on=1,off=0.2"}
     one, two = (fedcore.simulate(workers=workers, **options).summary for workers in (1, 2))
     assert files_of(one) == files_of(two) != files_of(fedcore.simulate(seed=1, **options).summary)
     assert all(f'"{kind}"'.encode() in files_of(one)[1] for kind in ("left", "overdue"))
@@ -137,8 +137,8 @@ def test_a_deadline_and_over_selection_cut_a_round_short():
 @pytest.mark.parametrize(
     "attack", ["sign-flip:scale=5", "gaussian", "ipm:epsilon=9", "alie:z=30", "label-flip:share=0.6"]
 )
-def test_an_attack_hurts_the_mean(attack):
-    result = fedcore.simulate(
+def test_an_attack_hurts_the_mean(simulate, attack):
+    result = simulate(
         attack=[None, attack], rounds=8, partition="iid", aggregator=["fedavg", "krum:f=2"]
     )
     clean, _, mean, robust = result.runs.accuracy

@@ -43,12 +43,21 @@ def test_odd_tensors_keep_their_shapes_dtypes_and_values(fed):
         torch.testing.assert_close(dict(state), dict(Oddities(0).state_dict()), atol=0, rtol=0)
 
 
+MEANS = ("fair", "temporal", "ca2fl", "vote", "shares", "dual", "age", "stale-weight")
+
+
 def normed():
     return nn.Sequential(nn.BatchNorm1d(2))
 
 
-@pytest.mark.parametrize("mode", ["sync", "semi-async"])
-@pytest.mark.parametrize("aggregator", AGGREGATORS.pieces)
+@pytest.mark.parametrize(
+    ("aggregator", "mode"),
+    [  # dvw needs the built-in loop, and the other means are meant for semi-async
+        (name, mode)
+        for name in sorted(AGGREGATORS.pieces.keys() - {"dvw"})
+        for mode in ["sync", "semi-async"][name in MEANS :]
+    ],
+)
 def test_batchnorm_under_every_aggregator(fed, aggregator, mode):
     def batches(count):
         def body(model, task):
@@ -63,7 +72,7 @@ def test_batchnorm_under_every_aggregator(fed, aggregator, mode):
     )
     fed.sites([batches(count) for count in (1, 2, 3, 4, 5)], [normed() for _ in range(5)])
     means = 5 * (1 - 0.9 ** torch.arange(1.0, 6))
-    averaging = aggregator in ("fedavg", "iflf")
+    averaging = aggregator in ("fedavg", "iflf", *MEANS)
     assert fed.model["0.num_batches_tracked"].dtype == torch.int64
     assert fed.model["0.num_batches_tracked"] == (5 if averaging else 3)
     assert fed.model["0.running_mean"][0] == pytest.approx(means.mean() if averaging else means[2])

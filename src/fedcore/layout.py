@@ -159,7 +159,8 @@ class Layout:
 
     def change(self, trained: Tensors, start: Tensors) -> Tensor:
         """Of the trainable entries."""
-        return self.widen_role(trained, "trainable") - self.widen_role(start, "trainable")
+        after, before = self.widen_role(trained, "trainable"), self.widen_role(start, "trainable")
+        return torch.sub(after, before, out=allocate(after.dtype, len(after)))
 
     def changed_by(self, delta: Tensor, start: Tensors, buffers: Tensors) -> dict[str, Tensor]:
         """The inverse of `change`, with the other entries from `buffers`."""

@@ -91,6 +91,7 @@ class Aggregator(Stateful, ABC):
     minimum = 1  # the fewest updates for which `result` is sound
     is_linear = False  # the result is a weighted sum of the deltas, by weights that do not depend on them
     by_coordinate = False  # it ranks each weight's values, so where most are zero the result is
+    keeps_sites = False  # it stands on the last update of each site
     is_judged = False  # the sites score each update, so it needs their rows and nothing in front of it
     overview: Overview
 
@@ -127,6 +128,7 @@ class Wrapping(Aggregator):
             raise Refused(
                 "This --aggregator has sites score each update as it was sent, so it works only alone."
             )
+        self.keeps_sites = rule.keeps_sites
         self.rule, self.more_parts = rule, dict[str, Stateful]()
         self.needs_cohort, self.minimum, self.by_coordinate = (
             rule.needs_cohort,

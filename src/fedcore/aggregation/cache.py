@@ -79,6 +79,8 @@ class Cache(Stateful):
 class Caching(Streaming):
     """A rule with a cache. Buffers, such as BatchNorm's, are the mean of the present updates' alone."""
 
+    keeps_sites = True
+
     def __init__(self) -> None:
         self.cache = Cache()
 

@@ -22,6 +22,8 @@ IN_FLIGHT = 2  # buffers that may be under way before updates count for less; mo
 class Fair(Streaming):
     """Favours fresh updates at first, and then gives each site its due weight, however slow it is (ours)."""
 
+    keeps_sites = True
+
     by: Share = 0.5  # the share of the run after which the correction is whole
     pull: Share = 0.3  # how much of the model's movement since is taken off a cached update
 

@@ -22,6 +22,7 @@ _JOINT = re.compile(r"\+(?![\d+])")  # not the plus of 1e+3
 
 
 class Front(Stateful, ABC):
+    renames = False  # what it passes on is no longer one site's
     compares = True  # otherwise it treats each update by itself, and also works in async
     overview: Overview
 
@@ -86,6 +87,8 @@ class Bucketing(Front):
     """Passes on the means of random groups, drawn afresh each time (Karimireddy et al. 2022).
     For sites that differ, if there are many more than attackers."""
 
+    renames = True
+
     size: PositiveInt = 2
 
     def needs(self, passed_on: int) -> int:
@@ -101,9 +104,11 @@ class Bucketing(Front):
     def _merged(group: list[Update]) -> Update:
         mean = mixed(torch.full([len(group)], 1 / len(group), dtype=torch.float64), stacked(group))
         buffers = with_median_buffers(mean, group)
+        starts = [update.start for update in group if update.start is not None]
         return Update(
             site="+".join(update.site for update in group),
             delta=mean,
+            start=sum(starts[1:], starts[0]) / len(starts) if starts else None,
             statistics=buffers.statistics,
             counters=buffers.counters,
             examples=sum(update.examples for update in group),
@@ -152,6 +157,8 @@ def truncated(sizes: NDArray[np.int64], alpha: float) -> NDArray[np.int64]:
 class Fronted(Wrapping):
     def __init__(self, front: Front, rule: Aggregator) -> None:
         super().__init__(rule)
+        if front.renames and rule.keeps_sites:
+            raise Refused("This --aggregator remembers each site's update, and a bucket is no site. Leave one out.")
         self._front, self.more_parts, self._updates = front, {"front": front}, list[Update]()
         self.needs_cohort, self.minimum = front.compares or rule.needs_cohort, front.needs(rule.minimum)
 

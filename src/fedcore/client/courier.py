@@ -10,6 +10,7 @@ from fedcore.aggregation.sums import length
 from fedcore.client.memory import Memory
 from fedcore.compression import Reader
 from fedcore.compression.broadcast import Replay
+from fedcore.compression.codec import Exact
 from fedcore.compression.transfer import Transfer
 from fedcore.errors import BadUpdate
 from fedcore.layout import PACKED, Tensors
@@ -91,7 +92,7 @@ class Courier:
         packed = transfer.pack(
             task, delta, counts, generator(transfer.job.seed, "encode", self._site, task.turn)
         )
-        if transfer.codec.feedback and len(packed):
+        if transfer.codec.feedback and len(packed) and not isinstance(transfer.codec, Exact):
             sent = transfer.unpack(task, packed)
             delta -= sent.delta
             if sent.entries is not None:  # what a split leaves out was never meant to travel

@@ -14,7 +14,7 @@ from fedcore.compression.bits import Bytes, Reader, joined
 from fedcore.compression.codec import decoded
 from fedcore.compression.transfer import Transfer
 from fedcore.errors import BadUpdate
-from fedcore.layout import Layout, Tensors, bytes_of, is_finite
+from fedcore.layout import Layout, Tensors, allocate, bytes_of, is_finite
 from fedcore.randomness import generator
 
 MOST_STEPS = 256  # replaying more would take longer than it saves
@@ -40,7 +40,7 @@ def publish(
 ) -> tuple[Tensors, Trail]:
     """The trainable segments of the next version, which approach `weights`."""
     layout = transfer.layout
-    owed = (weights - layout.widen_role(before, "trainable")).float()
+    owed = torch.sub(weights, layout.widen_role(before, "trainable"), out=allocate(torch.float32, len(weights)))
     try:
         if not is_finite(owed):
             raise OverflowError

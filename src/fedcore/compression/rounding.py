@@ -11,6 +11,7 @@ from pydantic import Field
 from fedcore.compression.bits import Bytes, Reader, joined, packed
 from fedcore.compression.codec import CODECS, Codec, Random, Values
 from fedcore.errors import BadUpdate
+from fedcore.layout import allocate
 
 Block = Annotated[int, Field(ge=8, le=2**16)]
 TINY = float(np.finfo(np.float32).tiny)
@@ -27,10 +28,9 @@ class Half(Codec):
     both: bool = False
 
     def encode(self, values: Values, random: Random) -> Bytes:
-        vector = torch.from_numpy(values)
-        low, high = vector.aminmax()
+        low, high = torch.from_numpy(values).aminmax()
         scale = max(TINY, 2.0 ** (math.frexp(max(-low, high))[1] - 15))  # a power of two, so it is exact
-        halves = torch.div(vector, scale, out=torch.empty(len(values), dtype=self.dtype))
+        halves = allocate(self.dtype, len(values)).copy_(torch.from_numpy(values * np.float32(1 / scale)))
         return joined(np.float32(scale), halves.view(torch.int16).numpy())
 
     def decode(self, reader: Reader, size: int) -> Values:
