@@ -7,8 +7,8 @@ import re
 import signal
 import threading
 import time
-from multiprocessing import forkserver
 from concurrent.futures import Future
+from multiprocessing import forkserver
 
 import forked
 import torch

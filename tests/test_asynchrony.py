@@ -377,3 +377,12 @@ def test_a_rule_goes_on_from_its_saved_state(spec, tmp_path):
 def test_what_cannot_work_is_refused(simulate, options, message):
     with pytest.raises(Refused, match=message):
         simulate(**options)
+
+
+@pytest.mark.parametrize("spec", ["fair:by=0", "temporal", "ca2fl", "dvw"])
+def test_a_window_that_is_dropped_leaves_nothing_in_the_cache(spec):
+    clean, spoilt = (built(spec, mode="semi-async") for _ in range(2))
+    spoilt.add(update("3", [1e6] * SIZE))
+    spoilt.reset()
+    for one, other in zip(drive(clean, steps=2), drive(spoilt, steps=2), strict=True):
+        close(one[2], other[2])

@@ -12,6 +12,7 @@ from fedcore.compression import CODECS, Reader
 from fedcore.compression.bits import packed, packed_places
 from fedcore.compression.codec import decoded
 from fedcore.compression.sketch import Hashes
+from fedcore.compression.sparse import SAMPLE, largest
 from fedcore.compression.transfer import Transfer, pieces_of
 from fedcore.errors import BadUpdate, Diverged
 from fedcore.job import make_job
@@ -208,3 +209,11 @@ def test_deflated_sums_come_back_and_cannot_grow_beyond_their_size():
     ):
         with pytest.raises(BadUpdate):
             transfer.unpack_sums(bad, specs)
+
+
+@pytest.mark.parametrize("share", [0.001, 0.1, 0.9])
+def test_the_largest_are_found_where_a_sample_misleads(share):
+    size = 9 * SAMPLE
+    for values in (normal(size).round(), np.where(np.arange(size) % 9, normal(size) / 99, normal(size))):
+        order = np.argsort(-abs(values), kind="stable")[: (count := int(share * size))]
+        assert np.array_equal(largest(values, count), np.sort(order[values[order] != 0]))

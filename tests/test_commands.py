@@ -35,7 +35,14 @@ def summaries(process):
 
 
 def test_bench_compares_the_three_modes_and_each_learns(fed):
-    bench = fed.command("bench", *(f"--mode={mode}" for mode in MODES), "--goal=0.9", "--no-report", "--json")
+    bench = fed.command(
+        "bench",
+        *(f"--mode={mode}" for mode in MODES),
+        "--goal=0.9",
+        "--no-report",
+        "--json",
+        as_users_do=True,
+    )
     results = summaries(bench)
     assert [result["job"]["mode"] for result in results] == MODES
     for result in results:

@@ -130,7 +130,9 @@ def test_krum_tells_close_updates_apart():
     assert torch.equal(krum(rows, 2), krum(rows.double() - 1000, 2).float() + 1000)
 
 
-@pytest.mark.parametrize(("front", "rule"), list(itertools.product(FRONTS.pieces, sorted(AGGREGATORS.pieces.keys() - {"dvw"}))))
+@pytest.mark.parametrize(
+    ("front", "rule"), list(itertools.product(FRONTS.pieces, sorted(AGGREGATORS.pieces.keys() - {"dvw"})))
+)
 def test_every_step_goes_in_front_of_every_rule_with_as_few_updates_as_it_says(front, rule):
     if front == "bucket" and rule in ("fair", "temporal", "ca2fl"):
         with pytest.raises(Refused, match="a bucket is no site"):

@@ -138,9 +138,7 @@ def test_a_deadline_and_over_selection_cut_a_round_short():
     "attack", ["sign-flip:scale=5", "gaussian", "ipm:epsilon=9", "alie:z=30", "label-flip:share=0.6"]
 )
 def test_an_attack_hurts_the_mean(simulate, attack):
-    result = simulate(
-        attack=[None, attack], rounds=8, partition="iid", aggregator=["fedavg", "krum:f=2"]
-    )
+    result = simulate(attack=[None, attack], rounds=8, partition="iid", aggregator=["fedavg", "krum:f=2"])
     clean, _, mean, robust = result.runs.accuracy
     assert mean < clean - 0.1
     assert robust > 0.85 or "label" in attack

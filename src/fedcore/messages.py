@@ -1,5 +1,6 @@
 """What the server and a site say to each other. Only names and numbers: tensors travel beside a message."""
 
+import math
 from functools import cache
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -177,6 +178,9 @@ class Reply(Message):
     work: Annotated[float, Field(ge=0, le=MOST_WORK)] = 1.0  # what it really did, as in a task
     seconds: Seconds = 0.0  # spent at the site; the rest of a task's time was the network's
     withheld: bool = False  # under the task's threshold, so no tensors come
+
+    def finite_metrics(self) -> dict[str, float]:
+        return {name: value for name, value in self.metrics.items() if math.isfinite(value)}
 
     def fields(self) -> dict[str, Any]:
         """Without those at their defaults, which would be a good part of a compressed upload."""

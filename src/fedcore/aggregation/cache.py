@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fedcore.aggregation.base import Overview
-from fedcore.aggregation.mean import Streaming
+from fedcore.aggregation.mean import Deferring
 from fedcore.errors import Refused
 from fedcore.pieces import Stateful
 from fedcore.text import size
@@ -76,7 +76,7 @@ class Cache(Stateful):
         self.state |= {"sum": vector.double().mul(weight).add_(self.sum), "total": self.total + weight}
 
 
-class Caching(Streaming):
+class Caching(Deferring):
     """A rule with a cache. Buffers, such as BatchNorm's, are the mean of the present updates' alone."""
 
     keeps_sites = True

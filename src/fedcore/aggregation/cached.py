@@ -25,21 +25,16 @@ class Temporal(Averaging):
     def __init__(self, *, base: Annotated[float, Field(ge=1, le=100)] = round(math.e / 2, 4)) -> None:
         super().__init__()
         self._base = base
-        self._sent: Tensor | bool = False
-
-    def add(self, update: Update) -> None:
-        self.fold(update, update.examples)
-        self.cache.put(update.site, update.model, update.examples, only=update.entries)
-        self._sent = self._sent | (True if update.entries is None else update.entries)
 
     def result(self) -> Aggregate:
-        delta = self.towards_mean(self._base ** -(self.overview.version + 1)) * self._sent
+        sent: Tensor | bool = False
+        for update in self.held:
+            self.fold(update, update.examples)
+            self.cache.put(update.site, update.model, update.examples, only=update.entries)
+            sent = sent | (True if update.entries is None else update.entries)
+        delta = self.towards_mean(self._base ** -(self.overview.version + 1)) * sent
         self.cache.fade(1 / self._base)
         return replace(super().result(), delta=delta, shares={})
-
-    def reset(self) -> None:
-        super().reset()
-        self._sent = False
 
 
 @AGGREGATORS.register("ca2fl")
@@ -47,26 +42,17 @@ class Ca2fl(Caching):
     """CA2FL: every site's last update, corrected by the new ones (Wang et al. 2024).
     Against the bias towards fast sites."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._new: dict[str, Tensor] = {}
-
-    def add(self, update: Update) -> None:
-        last = self.cache.get(update.site)
-        self.fold(replace(update, delta=update.delta if last is None else update.delta - last, discount=1), 1)
-        self._new[update.site] = update.delta.clone()
-
     def result(self) -> Aggregate:
-        result, sites = super().result(), self.overview.rows
-        result.delta.add_(self.cache.sum / max(1, len(sites)))
-        for site, delta in self._new.items():
-            self.cache.put(site, delta, 1)
+        sites = self.overview.rows
+        usual = self.cache.sum / max(1, len(sites))
+        for update in self.held:
+            last = self.cache.get(update.site)
+            self.fold(replace(update, delta=update.delta - (0 if last is None else last), discount=1), 1)
+            self.cache.put(update.site, update.delta.clone(), 1)
         self.cache.keep_only(sites)
+        result = super().result()
+        result.delta.add_(usual)
         return result
-
-    def reset(self) -> None:
-        super().reset()
-        self._new = {}
 
 
 @AGGREGATORS.register("dvw")
@@ -84,6 +70,8 @@ class Validated(Caching):
         self._judges: list[str] = []
 
     def add(self, update: Update) -> None:
+        """Into the cache at once, since it is scored before the result."""
+        super().add(update)
         self.fold(update, 1)
         rows, seed = self.overview.rows, self.overview.job.seed
         if len(self._judges) < min(self._most_judges, len(rows)) or not rows.keys() >= set(self._judges):
@@ -112,6 +100,7 @@ class Validated(Caching):
             self.cache.put(site, model, max(LEAST_SCORE, float(correct / rows)))
 
     def result(self) -> Aggregate:
+        self.held.clear()
         self.cache.keep_only(self.overview.rows)
         result, weights = super().result(), self.overview.weights
         shares = {
@@ -120,3 +109,8 @@ class Validated(Caching):
             if self.cache.get(site) is not None
         }
         return replace(result, delta=self.cache.mean(weights) - weights, shares=shares)
+
+    def reset(self) -> None:
+        for update in self.held:  # their window was dropped
+            self.cache.drop(update.site)
+        super().reset()

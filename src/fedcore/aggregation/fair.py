@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from fedcore.aggregation.base import Aggregate, Overview, Update
 from fedcore.aggregation.cache import Cache
-from fedcore.aggregation.mean import Streaming
+from fedcore.aggregation.mean import Deferring
 from fedcore.aggregation.rule import AGGREGATORS
 from fedcore.defaults import usual_buffer
 from fedcore.pieces import Share, Stateful
@@ -19,7 +19,7 @@ IN_FLIGHT = 2  # buffers that may be under way before updates count for less; mo
 
 @AGGREGATORS.register("fair")
 @dataclass(kw_only=True)
-class Fair(Streaming):
+class Fair(Deferring):
     """Favours fresh updates at first, and then gives each site its due weight, however slow it is (ours)."""
 
     keeps_sites = True
@@ -58,7 +58,7 @@ class Fair(Streaming):
         turns = (update.staleness + 1) * self._part
         weight = min(self._part, update.discount * (self._part * min(1, IN_FLIGHT / turns)) ** 0.5)
         if self._caches:
-            self._cache(update)
+            super().add(update)
         else:
             weight += self._correction * (self._rarity(update) * update.decay - weight)
         self.fold(replace(update, discount=weight), update.examples)
@@ -91,6 +91,8 @@ class Fair(Streaming):
         result = super().result()
         if not self._caches:
             return result
+        for update in self.held:
+            self._cache(update)
         anchor, correction = self.pull * self.overview.weights, self._correction
         result.delta.lerp_(self._updates.mean(anchor).sub_(anchor).mul_(self._part), correction)
         if len(result.statistics):

@@ -158,7 +158,9 @@ class Fronted(Wrapping):
     def __init__(self, front: Front, rule: Aggregator) -> None:
         super().__init__(rule)
         if front.renames and rule.keeps_sites:
-            raise Refused("This --aggregator remembers each site's update, and a bucket is no site. Leave one out.")
+            raise Refused(
+                "This --aggregator remembers each site's update, and a bucket is no site. Leave one out."
+            )
         self._front, self.more_parts, self._updates = front, {"front": front}, list[Update]()
         self.needs_cohort, self.minimum = front.compares or rule.needs_cohort, front.needs(rule.minimum)
 

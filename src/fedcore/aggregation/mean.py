@@ -1,3 +1,5 @@
+from functools import cached_property
+
 from fedcore.aggregation.base import Aggregate, Aggregator, Update
 from fedcore.aggregation.rule import AGGREGATORS
 from fedcore.aggregation.sums import WeightedMean
@@ -22,6 +24,21 @@ class Streaming(Aggregator):
 
     def reset(self) -> None:
         self._mean = None
+
+
+class Deferring(Streaming):
+    """Keeps its updates until `result`, so that a window that is dropped leaves no trace in its state."""
+
+    @cached_property
+    def held(self) -> list[Update]:
+        return []
+
+    def add(self, update: Update) -> None:
+        self.held.append(update)
+
+    def reset(self) -> None:
+        super().reset()
+        self.held.clear()
 
 
 @AGGREGATORS.register("fedavg")

@@ -7,7 +7,7 @@ import torch
 from pydantic import Field, PositiveInt
 
 from fedcore.aggregation.base import Aggregate, Update
-from fedcore.aggregation.mean import FedAvg, Streaming
+from fedcore.aggregation.mean import Deferring, FedAvg, Streaming
 from fedcore.aggregation.rule import AGGREGATORS
 from fedcore.aggregation.sums import length
 from fedcore.pieces import Decay
@@ -66,24 +66,17 @@ class AgeAware(Streaming):
 
 
 @AGGREGATORS.register("stale-weight")
-class StaleWeight(Streaming):
+class StaleWeight(Deferring):
     """FedStaleWeight: the staler a site's updates usually are, the more each counts (Ma et al. 2024)."""
 
     is_linear = True
 
     def __init__(self, *, recent: PositiveInt = 10) -> None:
-        self._recent, self._updates = recent, list[Update]()
-
-    def add(self, update: Update) -> None:
-        self._updates.append(update)  # the weights depend on how many there will be
+        self._recent = recent
 
     def result(self) -> Aggregate:
-        for update in self._updates:
+        for update in self.held:
             seen = [*self.state.get(update.site, torch.empty(0)).tolist(), update.staleness][-self._recent :]
             self.state[update.site] = torch.tensor(seen)
-            self.fold(replace(update, discount=1), len(self._updates) * sum(seen) / len(seen) + 1)
+            self.fold(replace(update, discount=1), len(self.held) * sum(seen) / len(seen) + 1)
         return super().result()
-
-    def reset(self) -> None:
-        super().reset()
-        self._updates = []

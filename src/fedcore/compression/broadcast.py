@@ -40,7 +40,9 @@ def publish(
 ) -> tuple[Tensors, Trail]:
     """The trainable segments of the next version, which approach `weights`."""
     layout = transfer.layout
-    owed = torch.sub(weights, layout.widen_role(before, "trainable"), out=allocate(torch.float32, len(weights)))
+    owed = torch.sub(
+        weights, layout.widen_role(before, "trainable"), out=allocate(torch.float32, len(weights))
+    )
     try:
         if not is_finite(owed):
             raise OverflowError

@@ -7,6 +7,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import AfterValidator, Field
 
+from fedcore.aggregation.blocks import BLOCK
 from fedcore.compression.bits import Array, Bytes, Reader, joined, packed, packed_places
 from fedcore.compression.codec import CODECS, Codec, Random, Values
 from fedcore.errors import BadUpdate
@@ -15,6 +16,7 @@ EXACT = 32
 USUAL_SHARE = 0.075
 MESSAGE_ENTRIES = 240  # that take as many bytes as the message around them
 FEWEST_KEPT = 64
+SMALLEST = float(np.finfo(np.float32).smallest_subnormal)
 SAMPLE, ITERATIONS = 2**14, 3
 
 Kept = Annotated[float, Field(gt=0, le=1)]
@@ -28,14 +30,24 @@ def _is_a_width(bits: int) -> int:
 
 def largest(values: Values, count: int) -> Array:
     """The places of that many largest magnitudes, in order, without zeros. Of equals, the first."""
-    magnitudes = np.abs(values)
-    magnitudes.partition(rank := max(0, len(values) - count))
-    least = magnitudes[rank]
-    np.abs(values, out=magnitudes)
-    places = np.flatnonzero(magnitudes >= least if least else magnitudes > 0)
-    if (surplus := len(places) - count) > 0:
-        return np.delete(places, np.flatnonzero(magnitudes[places] == least)[-surplus:])
-    return places
+    sample = np.sort(np.abs(values[:: len(values) // SAMPLE | 1]))
+    # A sample tells what the last one will at least be, so that only a few more than needed are ranked.
+    expected = count * len(sample) / len(values)
+    floor = sample[-min(len(sample), int(expected + 4 * math.sqrt(expected)) + 4)]
+    if len(places := _at_least(values, floor)) < count and floor:
+        places = _at_least(values, 0)
+    if (surplus := len(places) - count) <= 0:
+        return places
+    magnitudes = np.abs(values[places])
+    is_kept = magnitudes > (least := np.sort(magnitudes)[surplus])  # partition is slow where many are equal
+    is_kept[np.flatnonzero(magnitudes == least)[: count - np.count_nonzero(is_kept)]] = True
+    return places.compress(is_kept)
+
+
+def _at_least(values: Values, least: float) -> Array:
+    least = max(least, SMALLEST)
+    starts = range(0, len(values), BLOCK)
+    return np.concatenate([np.flatnonzero(np.abs(values[s : s + BLOCK]) >= least) + s for s in starts])
 
 
 @CODECS.register("top-k")

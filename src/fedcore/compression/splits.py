@@ -132,17 +132,23 @@ class Merging(Wrapping):
     def __init__(self, rule: Aggregator, split: Branches) -> None:
         super().__init__(rule)
         self._split, self._branches = split, Cache()
+        self._new: dict[str, tuple[Tensor, Tensor]] = {}
         self.more_parts = {"branches": self._branches}
 
     def add(self, update: Update) -> None:
         if update.counts is not None and update.start is not None:
-            places = self._split.places
-            accuracy = min(1, max(0.01, update.metrics.get("accuracy", 0.5)))
+            places, accuracy = self._split.places, min(1, max(0.01, update.metrics.get("accuracy", 0.5)))
             branches = update.start[places] + update.delta[places]
-            self._branches.put(update.site, branches, update.counts[:, None].float() * accuracy)
+            self._new[update.site] = branches, update.counts[:, None].float() * accuracy
         super().add(update)
 
+    def reset(self) -> None:
+        super().reset()
+        self._new = {}
+
     def result(self) -> Aggregate:
+        for site, (branches, weights) in self._new.items():
+            self._branches.put(site, branches, weights)
         result, present = super().result(), self.overview.weights[self._split.places]
         result.delta[self._split.places] = self._branches.mean(otherwise=present) - present
         return result

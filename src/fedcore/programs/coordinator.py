@@ -12,6 +12,7 @@ from fedcore.errors import BadUpdate, Refused
 from fedcore.messages import Task
 from fedcore.programs.casting import Casting
 from fedcore.programs.dispatcher import Answer, Assignment
+from fedcore.programs.folding import Folding
 from fedcore.programs.global_model import GlobalModel
 from fedcore.programs.intake import HOPELESS_AFTER, Accepted, Hopeless, Intake
 from fedcore.programs.lobby import Lobby
@@ -49,7 +50,8 @@ class Coordinator:
         self._run = run
         self._plan, self._pace, self._job = run.plan, run.plan.pace, run.job
         self._dispatcher, self._progress, self._port = run.dispatcher, run.progress, run.port
-        self._intake = Intake(run)
+        self._folding = Folding(run.plan, run.transfer)
+        self._intake = Intake(run, self._folding)
         self._scoreboard = Scoreboard(run.score_name, trust_reports=run.preparation is None)
         self._watch = Watch(run)
         self._casting = Casting(run)
@@ -202,13 +204,7 @@ class Coordinator:
         with self._plan.blame("aggregator"):
             if own:
                 self._plan.aggregator.add(own)
-            aggregate = self._plan.aggregator.result()
-            self._plan.aggregator.reset()
-        with self._plan.blame("selector"):
-            self._plan.selector.aggregated(self._run.model.weights.trainable, aggregate.delta)
-        with self._plan.blame("server_step"):
-            model = self._run.model.stepped(aggregate, self._plan.server_step, discount, self._run.transfer)
-        return model, aggregate
+        return self._folding.step(self._run.model, discount)
 
     def _record(self, accepted: list[Accepted], shares: Mapping[str, float]) -> None:
         """Updates count once they are in the model, so a checkpoint never counts one that it lacks."""

@@ -2,23 +2,18 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
-from fedcore.aggregation import Update
-from fedcore.aggregation.sums import length
-from fedcore.compression.transfer import Sent
 from fedcore.errors import BadUpdate, Diverged, FedcoreError
-from fedcore.layout import PACKED, Tensors
 from fedcore.messages import Task
 from fedcore.pieces import names_a_file
 from fedcore.programs.dispatcher import Answer, Assignment
+from fedcore.programs.folding import Contribution, Folding
 from fedcore.programs.roster import most_held_out
 from fedcore.programs.run import Run
 from fedcore.selection import Site
-from fedcore.training.recipe import batch_size, decay_between, learning_rate
 
 LIGHT_WEIGHTS = 1_000_000  # folding an update this small costs less than handing it to a thread
 HOPELESS_AFTER = 5
@@ -37,8 +32,8 @@ class Accepted(NamedTuple):
 
 
 class Intake:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, folding: Folding) -> None:
+        self._run, self._folding = run, folding
         self._strikes: Counter[str] = Counter()  # rejections in a row
         self.void_windows = 0  # in a row, that left the model unchanged
         self._slowed_to = 1.0
@@ -54,8 +49,12 @@ class Intake:
         await run.saved()
         is_offer = answer.reply.withheld and assignment.task.threshold == math.inf
         try:
-            metrics = self._checked_metrics(answer, assignment.task)
-            staleness, discount = (0, 0.0) if is_offer else await self._fold(answer, assignment, metrics)
+            self._check(answer, assignment.task)
+            staleness, discount, metrics = (
+                (0, 0.0, answer.reply.finite_metrics())
+                if is_offer
+                else await run.port.compute(partial(self._fold, answer, assignment), light=self._light)
+            )
         except BadUpdate as error:
             if isinstance(error, Diverged):
                 self._note_divergence(site, assignment.rate)
@@ -63,7 +62,7 @@ class Intake:
             self._reject(site, str(error), span)
             return None
         del self._strikes[site.id]
-        site.examples, site.metrics = answer.reply.examples, metrics
+        site.examples, site.metrics = answer.reply.examples, dict(metrics)
         if (sums := answer.reply.validation) and sums.rows and math.isfinite(sums.correct):
             site.score = sums.correct / sums.rows
         return assignment if is_offer else Accepted(site, assignment.task.id, staleness, discount, span)
@@ -99,7 +98,7 @@ class Intake:
         """How long to leave a rejected site alone. One that fails at once would otherwise spin."""
         return 0.05 * 2.0 ** min(self._strikes[site.id], 10)
 
-    def _checked_metrics(self, answer: Answer, task: Task) -> dict[str, float]:
+    def _check(self, answer: Answer, task: Task) -> None:
         reply = answer.reply
         if answer.fault:
             raise BadUpdate(answer.fault)
@@ -109,67 +108,20 @@ class Intake:
         rows, correct = reply.validation or (0, 0)
         if correct > rows or rows > most_held_out(reply.examples) or (correct < 0 and self._never_negative):
             raise BadUpdate("its validation counts are impossible")
-        return {name: value for name, value in reply.metrics.items() if math.isfinite(value)}
 
-    async def _fold(
-        self, answer: Answer, assignment: Assignment, metrics: dict[str, float]
-    ) -> tuple[int, float]:
-        site, reply, model, plan = answer.site, answer.reply, self._run.model, self._run.plan
-        task, staleness = assignment.task, model.version - assignment.task.version
-        with plan.blame("staleness"):
-            discount = float(plan.staleness(staleness))
-            if not 0 <= discount <= 1:
-                raise ValueError(f"a discount lies from 0 to 1, and this is {discount}")
-
-        def fold() -> None:
-            start, sent, buffers = self._received(answer, assignment)
-            delta, statistics, counters = model.checked(sent.delta, buffers)
-            if plan.selector.reads_lengths and not reply.withheld:
-                metrics["length"] = length(delta)
-            update = Update(
-                site=site.id,
-                delta=delta,
-                statistics=statistics,
-                counters=counters,
-                examples=plan.selector.weight(site, reply.examples),
-                discount=discount,
-                rate=assignment.rate,
-                start=start,
-                lr=learning_rate(plan.job, task.round, task.rate) * (reply.work or 1),
-                metrics=metrics,
-                staleness=staleness,
-                decay=decay_between(plan.job, task.round, self._run.progress.rounds + 1),
-                steps=plan.job.epochs * math.ceil(reply.examples / batch_size(plan.job, reply.examples)),
-                entries=sent.entries,
-                counts=sent.counts,
-            )
-            with plan.blame("modulation"):
-                plan.modulation.add(update)
-            with plan.blame("aggregator"):
-                plan.aggregator.add(update)
-
-        await self._run.port.compute(fold, light=self._light)
-        return staleness, discount
-
-    def _received(self, answer: Answer, assignment: Assignment) -> tuple[Tensor, Sent, Tensors]:
-        """The weights that its change is measured from, that change, and its buffers."""
-        run, task, present = self._run, assignment.task, self._run.model.weights.trainable
-        layout, plan = run.model.layout, run.plan
-        if (
-            answer.reply.withheld
-        ):  # with feedback the site will send it later, so an estimate would count twice
-            delta = torch.zeros_like(present) if plan.codec.feedback else plan.selector.stand_in(present)
-            return present, Sent(delta), run.model.segments
-        start = layout.widen_role(assignment.weights, "trainable")
-        if not run.transfer.packs(task):
-            start = present if plan.server_step.from_present else start
-            return start, Sent(layout.widen_role(answer.tensors, "trainable").sub_(start)), answer.tensors
-        sent = run.transfer.unpack(task, answer.tensors[PACKED])
-        if sent.counts is not None and sent.counts.sum() > answer.reply.examples:
-            raise BadUpdate("its class counts are impossible")
-        if plan.server_step.from_present:
-            sent.delta.add_((start - present) * (1 if sent.entries is None else sent.entries))
-        return present if plan.server_step.from_present else start, sent, answer.tensors
+    def _fold(self, answer: Answer, assignment: Assignment) -> tuple[int, float, Mapping[str, float]]:
+        """Returns its staleness, discount and metrics. Its tensors must not outlive this."""
+        run, plan, (site, _, reply, tensors, _) = self._run, self._run.plan, answer
+        weight = plan.selector.weight(site, reply.examples)
+        given = Contribution(
+            site.id, assignment.task, reply, tensors, assignment.weights, weight, assignment.rate
+        )
+        update = self._folding.update(run.model, run.progress.rounds, given)
+        with plan.blame("modulation"):
+            plan.modulation.add(update)
+        with plan.blame("aggregator"):
+            plan.aggregator.add(update)
+        return update.staleness, update.discount, update.metrics
 
     def _reject(self, site: Site, reason: str, span: dict[str, float]) -> None:
         self._run.reject(site, reason, **span)

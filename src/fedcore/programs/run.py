@@ -78,6 +78,8 @@ class Run:
             attack_of(self.job).check(preparation)
             self.origin.build(self.job, preparation)
             self.plan.selector.prepare(preparation)
+            assert self.origin.layout
+            self._fit_transfer(self.origin.layout, preparation)
         except Refused as error:
             raise self.stop(error) from None
         if preparation.rows:
@@ -100,7 +102,7 @@ class Run:
         self.model = GlobalModel.of(layout, weights, self.progress.version)
         if published := _under("published", tensors):
             self.model = replace(self.model, segments={**self.model.segments, **published})
-        self._fit_transfer(layout)
+        self._fit_transfer(layout, self.preparation)
         for slot, piece in self.plan.stateful.items():
             piece.state.update(_under(slot, tensors))
         self.attendance.started = True
@@ -111,7 +113,8 @@ class Run:
     async def begin(self, layout: Layout, segments: Tensors) -> None:
         """Make the initial model durable, before any site works on it."""
         self.attendance.started = True
-        self._fit_transfer(layout)
+        if not self.preparation:  # the first site has described the model, and found that the codec fits it
+            self._fit_transfer(layout, None)
         frozen = {name: segments[name] for name in layout.frozen}
         await self.port.compute(partial(self.origin.settle, layout, frozen))
         if self.preparation and not self.port.virtual:
@@ -122,12 +125,8 @@ class Run:
         await self.save()
         await self.saved()
 
-    def _fit_transfer(self, layout: Layout) -> None:
-        plan = self.plan
-        try:
-            self.transfer = Transfer(self.job, plan.codec, plan.split, layout, classes_in(self.preparation))
-        except Refused as error:
-            raise self.stop(error) from None
+    def _fit_transfer(self, layout: Layout, preparation: Preparation | None) -> None:
+        self.transfer = Transfer(self.job, self.plan.codec, self.plan.split, layout, classes_in(preparation))
         self.dispatcher.downloads.begin(self.transfer, lambda: self.model)
 
     def start_clock(self) -> None:

@@ -113,9 +113,16 @@ class Hybrid(KnowsLabels, WithinDeadline):
                 self._model, rows.for_model(self._model), objective, recipe, LocalRule(), seed, lambda: False
             )
         trained = self._binding.dump(allocate_all(layout.moving))
-        _, statistics, counters = layout.widen(trained)
+        (_, statistics, counters), start = layout.widen(trained), layout.widen_role(weights, "trainable")
         delta = layout.change(trained, weights)
-        own = Update(site=SERVER, delta=delta, statistics=statistics, counters=counters, examples=len(rows))
+        own = Update(
+            site=SERVER,
+            delta=delta,
+            statistics=statistics,
+            counters=counters,
+            examples=len(rows),
+            start=start,
+        )
         return own if is_finite(delta) and is_finite(statistics) else None
 
     def details(self) -> dict[str, float]:

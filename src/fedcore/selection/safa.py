@@ -6,7 +6,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from fedcore.aggregation import Aggregate, Aggregator, FedAvg, Update
+from fedcore.aggregation import Aggregate, Aggregator, FedAvg
 from fedcore.aggregation.cache import Averaging
 from fedcore.errors import Refused
 from fedcore.pieces import Positive
@@ -71,11 +71,7 @@ class _Bypassing(Averaging):
 
     def __init__(self, pacer: Safa) -> None:
         super().__init__()
-        self._pacer, self._updates = pacer, list[Update]()
-
-    def add(self, update: Update) -> None:
-        self.fold(update, update.examples)
-        self._updates.append(update)
+        self._pacer = pacer
 
     def result(self) -> Aggregate:
         while self._pacer.overdue:
@@ -87,10 +83,7 @@ class _Bypassing(Averaging):
         return replace(super().result(), delta=delta, shares={})
 
     def _write(self, *, picked: bool) -> None:
-        for update in self._updates:
+        for update in self.held:
             if (update.site in self._pacer.picked) == picked:
+                self.fold(update, update.examples)
                 self.cache.put(update.site, update.model, update.examples)
-
-    def reset(self) -> None:
-        super().reset()
-        self._updates = []
