@@ -191,7 +191,7 @@ def test_no_row_and_no_single_attribution_is_on_the_wire(fed, simulate):
         "trends": (2, 8),
         "agreement": (3,),
     }
-    assert reply.keys() == {"type", "task", "seconds", "tensors"}
+    assert reply.keys() == {"type", "task", "seconds"}
     singles = model.explain(own).shap[["x0", "x1", "x2", "x3", "x4"]].abs().to_numpy()
     secrets = np.concatenate([singles.ravel(), own.select_dtypes("number").to_numpy().ravel()])
     numbers = np.abs(np.concatenate([sent["magnitudes"][0, 2:7], sent["trends"][0, 2:7]]))
