@@ -16,7 +16,7 @@ from fedcore.messages import Task
 from fedcore.preparation import Target
 from fedcore.training import LOCAL_RULES
 from fedcore.training.evaluation import outputs_for
-from fedcore.training.loop import train
+from fedcore.training.loop import Minibatches, train
 from fedcore.training.objectives import objective_for
 from fedcore.training.recipe import Recipe
 
@@ -31,7 +31,13 @@ def blobs(count, classes=3, seed=0):
 
 def run(model, rows, local="plain", **settings):
     recipe = Recipe.of(make_job(settings), Task(id=0, kind="train", round=1), len(rows), len(rows))
-    return train(model, rows.for_model(model), THREE, recipe, LOCAL_RULES.build(local), 1, lambda: False).loss
+    return train(
+        Minibatches(model, rows.for_model(model), THREE, recipe, 1),
+        recipe,
+        LOCAL_RULES.build(local),
+        1,
+        lambda: False,
+    ).loss
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ from typing import Any
 
 TABLE = "table"
 GENERATED = ("digits", "synthetic")
+PUBLICLY_ENCODED = (*GENERATED, "femnist", "heart")
+FEWEST_IN_A_SUM = 3  # from a secure sum of two, each site could work out the other's part
 
 # A run whose rate decays also gets momentum at the server; see `server_step_for`.
 _SETTLING = {"lr_decay": 1.0}
@@ -58,6 +60,9 @@ _IMPLIED: dict[tuple[str, str], dict[str, Any]] = {
     ("selector", "compass"): _PACED,
     ("codec", "sign"): {"aggregator": "vote"},
     ("codec", "sketch"): _OWN_STEP | {"aggregator": "fedavg"},
+    ("dp", "central"): {"aggregator": "fedavg"},
+    ("secure_aggregation", "True"): {"aggregator": "fedavg"},
+    ("keep_updates", "True"): {"ledger": True},
     **{
         ("aggregator", name): _OWN_STEP
         for name in ("vote", "age", "temporal", "dvw", "ca2fl", "stale-weight", "shares", "dual")
@@ -73,6 +78,8 @@ def implied_by(given: Mapping[str, Any]) -> dict[str, Any]:
     for (option, name), settings in _IMPLIED.items():
         if named(option) == name:
             implied = settings | implied
+    if named("dp") == "central" and named("mode") == "async":  # a blend would be mostly others' noise
+        implied = _OWN_STEP | implied
     # Whoever chooses a discount or the blend of whole models wants just that, with no correction on top.
     if (
         named("mode") in ("semi-async", "async")
@@ -87,7 +94,9 @@ def usual_buffer(per_round: int) -> int:
     return max(2, min(10, per_round // 2))  # FedBuff recommends 10
 
 
-def server_step_for(data_format: str, mode: str, rounds: int, per_round: int, aggregator: str) -> str:
+def server_step_for(
+    data_format: str, mode: str, rounds: int, per_round: int, aggregator: str, codec: str | None
+) -> str:
     """Momentum undoes most of the harm of sites that differ. A short run gets less, or it would overshoot."""
     momentum = min(0.9, round(1 - 8 / rounds, 2))
     if mode == "async" and not _is_fair(aggregator):
@@ -96,7 +105,8 @@ def server_step_for(data_format: str, mode: str, rounds: int, per_round: int, ag
         return "sgd"
     if mode == "async":  # as long a memory, counted in updates, as in semi-async
         return f"qhm:momentum={1 - 0.02 / usual_buffer(per_round):.4g}"
-    return f"sgd:momentum={momentum}" if mode == "sync" else "qhm"
+    # What a codec holds back comes late, and plain momentum then oscillates.
+    return f"sgd:momentum={momentum}" + ",nesterov=true" * bool(codec) if mode == "sync" else "qhm"
 
 
 def split_data(spec: str) -> tuple[str, str]:

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from operator import not_
 from typing import Any, Literal
 
 import tomli_w
@@ -12,6 +13,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedcore.defaults import (
     DEFAULTS,
+    FEWEST_IN_A_SUM,
+    PUBLICLY_ENCODED,
     TABLE,
     WITH_EVERY_SITE,
     implied_by,
@@ -110,6 +113,20 @@ class Job(BaseModel):
         None, "Send only part of the model: layerwise or branches.", exclude_if=_is_none
     )
 
+    dp: str | None = _option(
+        None,
+        "Differential privacy: record, central, local or mapa, as in record:epsilon=8.",
+        exclude_if=_is_none,
+    )
+    public: str | None = _option(
+        None, "For --dp: public or made-up rows, from which the encoding is taken.", exclude_if=_is_none
+    )
+    secure_aggregation: bool = _option(False, "The server sees only sums over sites.", exclude_if=not_)
+    ledger: bool = _option(False, "Keep a signed record of the run, for `fedcore audit`.", exclude_if=not_)
+    keep_updates: bool = _option(
+        False, "Keep every update with the ledger, so that an audit can replay the run.", exclude_if=not_
+    )
+
     clients: int = _option(
         2, "Sites to wait for.  [default: 2; in bench the data's own, or 10]", ge=1, le=MAX_CLIENTS
     )
@@ -153,6 +170,21 @@ class Job(BaseModel):
     dropout: float = _option(0.0, "The chance that a device drops a task.", ge=0, lt=1)
     volunteers: float = _option(0.0, "The share of the clients that offer raw rows.", ge=0, le=1)
     attack: str | None = _option(None, "What some clients do, such as sign-flip:share=0.2.")
+
+    @property
+    def has_public_encoding(self) -> bool:
+        """Whether privacy needs no survey of the sites' data."""
+        return bool(self.public) or self.model == EXTERNAL or split_data(self.data)[0] in PUBLICLY_ENCODED
+
+    @property
+    def can_hide_cohorts(self) -> bool:
+        """Whether a draw alone decides who takes part in a round, and nothing needs to show it."""
+        others = self.buffer or self.deadline or self.quorum or self.secure_aggregation
+        return self.mode == "sync" and self.per_round < self.clients and not others
+
+    @property
+    def fewest_updates(self) -> int:
+        return self.quorum or (FEWEST_IN_A_SUM if self.secure_aggregation else 1)
 
     def differences(self, other: "Job") -> list[str]:
         """The options that make `other` another job, as opposed to the same one adjusted."""
@@ -198,7 +230,9 @@ def make_job(settings: Mapping[str, Any]) -> Job:
     if method == POOLED:  # as many passes over the rows as the federation makes
         dependent |= {"per_round": 1, "rounds": math.ceil(job.rounds * dependent["per_round"] / job.clients)}
     job = _validate(suited | dependent | given)
-    step = server_step_for(data_format, job.mode, job.rounds, job.per_round, job.aggregator)
+    if (job.dp or "").startswith("central") and job.can_hide_cohorts:  # which needs the least noise
+        dependent["selector"] = "poisson"
+    step = server_step_for(data_format, job.mode, job.rounds, job.per_round, job.aggregator, job.codec)
     return _validate(suited | dependent | {"server_step": step} | given)
 
 
@@ -213,7 +247,7 @@ def _tidied(key: str, value: Any) -> Any:
         return (value,)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if not isinstance(value, str) or key in ("init", "trace", *COLUMNS) or names_a_file(value):
+    if not isinstance(value, str) or key in ("init", "trace", "public", *COLUMNS) or names_a_file(value):
         return value
     if key == "data" and value.partition(":")[0].strip().lower() not in DEFAULTS:
         return value

@@ -2,13 +2,13 @@
 
 import math
 from functools import cache
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from fedcore.errors import ProtocolError
 from fedcore.job import Job
-from fedcore.preparation import MAX_CLASSES, Levels, Outline, Preparation, Question, Sums
+from fedcore.preparation import MAX_CLASSES, Levels, Outline, Plain, Preparation, Question, Sums
 
 PROTOCOL = 1
 MAX_REASON_LENGTH = 1000
@@ -23,8 +23,28 @@ Reason = Annotated[str, Field(max_length=MAX_REASON_LENGTH)]
 Role = Literal["trainable", "statistic", "counter", "frozen", "alias"]
 Resource = Literal["speed", "bandwidth", "memory", "battery", "cost"]
 TaskKind = Literal[
-    "upload", "probe", "labels", "rows", "train", "fetch", "validate", "evaluate", "explain", "finish"
+    "upload",
+    "probe",
+    "labels",
+    "rows",
+    "train",
+    "fetch",
+    "secure",
+    "validate",
+    "evaluate",
+    "explain",
+    "finish",
 ]
+Phase = Literal["share", "mask", "confirm", "unmask"]
+PHASES = get_args(Phase)
+Blob = Annotated[bytes, Field(max_length=2**14)]
+Key = Annotated[bytes, Field(min_length=32, max_length=32)]
+Letters = Annotated[tuple[tuple[Name, Annotated[bytes, Field(max_length=64)]], ...], Field(fail_fast=True)]
+
+
+def _seldom(default: Any) -> Any:
+    """A field that travels only in the jobs that use it."""
+    return Field(default, exclude_if=lambda value: value == default)
 
 
 class Entry(NamedTuple):
@@ -42,6 +62,44 @@ class Validation(NamedTuple):
 
     rows: Count
     correct: float
+
+
+class Advert(NamedTuple):
+    """A site's fresh keys for one secure sum, signed with its certificate's."""
+
+    site: Name
+    rows: Annotated[int, Field(ge=1, lt=2**63)]
+    mask_key: Key
+    post_key: Key
+    certificate: Blob
+    signature: Blob
+
+
+class Step(Plain):
+    """The server's part in a secure sum. The first step gives the terms, and the others bring letters."""
+
+    phase: Phase
+    letters: Letters = _seldom(())  # by sender
+    adverts: Annotated[tuple[Advert, ...], Field(fail_fast=True)] = _seldom(())  # of the neighbours
+    weights: tuple[Annotated[float, Field(gt=0, le=1)], ...] = _seldom(())  # the site's own, then theirs
+    bound: Annotated[float, Field(ge=1e-30, le=1e100)] = _seldom(1.0)  # of the weighted sum of any weight
+    threshold: Count = _seldom(0)
+
+
+class Turn(Plain):
+    """A site's part."""
+
+    advert: Advert | None = _seldom(None)
+    letters: Letters = _seldom(())  # by recipient
+    revealed: Letters = _seldom(())  # shares of secrets, by owner
+    masked: bytes = _seldom(b"")  # in a survey, where no tensors travel
+
+
+class Head(NamedTuple):
+    """The ledger's line that seals a task's model, and the certificate of the server that signed it."""
+
+    line: Blob
+    certificate: Blob
 
 
 class Message(BaseModel):
@@ -92,6 +150,7 @@ class Welcome(Message):
     preparation: Preparation | None = None
     question: Question | None = None
     number: Count = 0  # of the question
+    step: Step | None = _seldom(None)
 
     def asks_the_same_as(self, other: "Welcome") -> bool:
         """Whether a site that is ready for one is ready for the other."""
@@ -105,7 +164,7 @@ class Findings(Message):
 
     type: Literal["findings"] = "findings"
     number: Count
-    findings: Outline | Levels | Sums
+    findings: Outline | Levels | Sums | Turn
 
 
 class Ready(Message):
@@ -118,6 +177,8 @@ class Ready(Message):
     holding: int | None = None
     resources: dict[Resource, Annotated[float, Field(ge=0, le=1e12)]] = {}
     shares_rows: bool = False
+    spent: bool = _seldom(False)  # its privacy budget is used up
+    certificate: Blob = _seldom(b"")  # whose key signs its updates
 
 
 class Frozen(Message):
@@ -146,9 +207,11 @@ class Task(Message):
     wanted: Annotated[tuple[Count, ...], Field(max_length=MAX_CLASSES)] = ()  # raw rows of each class
     # The site's last task that counted, then those to which a crash could still roll the run back.
     lineage: Annotated[tuple[Count, ...], Field(max_length=8)] = ()
+    step: Step | None = _seldom(None)
+    head: Head | None = _seldom(None)
 
 
-WITHOUT_WEIGHTS = ("upload", "labels", "rows", "fetch")
+WITHOUT_WEIGHTS = ("upload", "labels", "rows", "fetch", "secure")
 WITH_THE_MODEL = ("probe", "train", "evaluate", "explain", "finish")  # `validate` comes with another site's
 
 
@@ -178,6 +241,9 @@ class Reply(Message):
     work: Annotated[float, Field(ge=0, le=MOST_WORK)] = 1.0  # what it really did, as in a task
     seconds: Seconds = 0.0  # spent at the site; the rest of a task's time was the network's
     withheld: bool = False  # under the task's threshold, so no tensors come
+    spent: bool = False  # this was the last update that its privacy budget pays for
+    turn: Turn | None = None
+    signature: Blob = b""  # for the ledger
 
     def finite_metrics(self) -> dict[str, float]:
         return {name: value for name, value in self.metrics.items() if math.isfinite(value)}
@@ -194,6 +260,7 @@ class Failure(Message):
     task: int
     reason: Reason
     dropped_out: bool = False  # in an experiment: nothing went wrong, but there will be no answer
+    spent: bool = _seldom(False)  # nor to any other training task
 
 
 class Rejection(Message):

@@ -1,9 +1,11 @@
 """The results of a comparison, gathered over its seeds."""
 
+import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from fedcore.defaults import FEWEST_IN_A_SUM
 from fedcore.text import duration, size
 
 SCORE_NAMES = {"accuracy": "accuracy", "r2": "R2", "c_index": "C-index"}
@@ -53,6 +55,7 @@ SCORES = [
     Measure("participation", "even turns", "{:.2f}".format, False, in_brief=False),
 ]
 COSTS = [
+    Measure("epsilon", "epsilon", "{:.3g}".format, False),
     Measure("rounds_to_goal", "rounds to goal", "{:,.0f}".format, in_brief=False),
     Measure("time_to_goal", "to goal", duration),
     Measure("bytes_to_goal", "bytes to goal", size),
@@ -91,3 +94,30 @@ def _cell(runs: Sequence[Summary], measure: Measure) -> str:
     if measure.with_deviation and found.deviation is not None:
         text += f" \N{PLUS-MINUS SIGN} {measure.show(found.deviation)}"
     return text + (f" ({found.runs} of {len(runs)})" if found.runs < len(runs) else "")
+
+
+def describe_privacy(summary: Summary) -> list[str]:
+    """The guarantee in words, with whatever it does not cover."""
+    job, lines = summary["job"], []
+    if privacy := summary.get("privacy"):
+        unit = "row" if summary["privacy_unit"] == "record" else "site"
+        whom = "all but the server" if privacy["trusts_server"] else "everybody"
+        epsilon = math.ceil(summary["epsilon"] * 1000 - 1e-6) / 1000
+        lines.append(
+            f"Each {unit} is hidden from {whom}, with epsilon {epsilon:g} and delta {summary['delta']:g}."
+        )
+        if summary["virtual_seconds"] is not None:
+            lines.append(
+                "That is for real sites. Here the test scores are exact, and the seed gives the noise."
+            )
+        elif privacy["exact_scores"]:
+            lines.append("That is for real sites. In this experiment the test scores are exact.")
+        elif summary[summary["score"]] is not None:
+            lines.append("The test score has noise in it. Each site has printed its own exactly.")
+        elif job["model"] != "external":
+            lines.append("Scores are withheld. Each site has printed its own.")
+    if job.get("secure_aggregation"):
+        lines.append(
+            f"The server saw updates only in sums over {job['quorum'] or FEWEST_IN_A_SUM} or more sites."
+        )
+    return lines

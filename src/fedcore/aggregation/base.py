@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedcore.errors import Refused
 from fedcore.job import Job
+from fedcore.layout import Weights
 from fedcore.pieces import Stateful
 
 
@@ -68,6 +69,10 @@ class Overview(Protocol):
         """The server's trainable weights."""
 
     @property
+    def model(self) -> Weights:
+        """Those, and its buffers."""
+
+    @property
     def version(self) -> int: ...
 
     @property
@@ -93,6 +98,7 @@ class Aggregator(Stateful, ABC):
     by_coordinate = False  # it ranks each weight's values, so where most are zero the result is
     keeps_sites = False  # it stands on the last update of each site
     is_judged = False  # the sites score each update, so it needs their rows and nothing in front of it
+    reads_reports = False  # it weighs by the scores that sites report
     overview: Overview
 
     def attach(self, overview: Overview) -> None:
@@ -128,7 +134,7 @@ class Wrapping(Aggregator):
             raise Refused(
                 "This --aggregator has sites score each update as it was sent, so it works only alone."
             )
-        self.keeps_sites = rule.keeps_sites
+        self.keeps_sites, self.reads_reports = rule.keeps_sites, rule.reads_reports
         self.rule, self.more_parts = rule, dict[str, Stateful]()
         self.needs_cohort, self.minimum, self.by_coordinate = (
             rule.needs_cohort,

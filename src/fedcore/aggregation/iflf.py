@@ -22,6 +22,8 @@ SCORES = ("accuracy", "r2", "c_index")
 class Iflf(CohortAggregator):
     """Weights by validation accuracy times agreement with the others (IFLF; the formula is ours)."""
 
+    reads_reports = True
+
     def __init__(self, *, threshold: Share = 0.1, by_size: bool = True) -> None:
         super().__init__()
         self._threshold, self._by_size = threshold, by_size

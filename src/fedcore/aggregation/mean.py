@@ -48,7 +48,7 @@ class FedAvg(Streaming):
     is_linear = True
 
     def __init__(self, *, by_size: bool = True) -> None:
-        self._by_size = by_size
+        self.by_size = by_size
 
     def add(self, update: Update) -> None:
-        self.fold(update, update.examples if self._by_size else 1)
+        self.fold(update, update.examples if self.by_size else 1)

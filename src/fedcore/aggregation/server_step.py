@@ -38,12 +38,13 @@ class Sgd(ServerStep):
 
     lr: Positive = 1.0
     momentum: Decay = 0.0
+    nesterov: bool = False
 
     def apply(self, weights: Tensor, delta: Tensor) -> Tensor:
         if self.momentum:
-            if "velocity" in self.state:
-                delta.add_(self.state["velocity"], alpha=self.momentum)
-            self.state["velocity"] = delta.clone()
+            velocity = delta.add(self.state.get("velocity", 0), alpha=self.momentum)
+            self.state["velocity"] = velocity
+            delta = delta.add_(velocity, alpha=self.momentum) if self.nesterov else delta.copy_(velocity)
         return torch.add(weights, delta, alpha=self.lr, out=delta)
 
 

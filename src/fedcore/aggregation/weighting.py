@@ -22,7 +22,7 @@ class Shares(FedAvg):
     def result(self) -> Aggregate:
         """The papers have every site training. If fewer are, the shares of those still add up to one."""
         view, result = self.overview, super().result()
-        whole = view.all_rows if self._by_size else len(view.rows)
+        whole = view.all_rows if self.by_size else len(view.rows)
         result.delta.mul_(min(1, self.total_weight / max(1, whole * view.job.per_round / view.job.clients)))
         return result
 

@@ -20,6 +20,7 @@ COMMANDS = {
     "predict": "Predict from a raw file, with a saved model.",
     "explain": "SHAP and LIME for a saved model, on a file here.",
     "report": "Write the report of a run, or compare several.",
+    "audit": "Verify a run's ledger, against the sites' witnesses.",
     "data": "Download a public set, or split a set into one folder for each client.",
     "certs": "Make, list and revoke identities.",
     "methods": "List every method and piece, with its parameters.",

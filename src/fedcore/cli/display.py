@@ -7,7 +7,13 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, Self
 
-from fedcore.cli.wording import describe_job, describe_preparation, describe_scores, describe_trouble
+from fedcore.cli.wording import (
+    describe_job,
+    describe_preparation,
+    describe_scores,
+    describe_time,
+    describe_trouble,
+)
 from fedcore.identity.names import Address
 from fedcore.job import Job
 from fedcore.text import plural, printable, sites_named
@@ -66,7 +72,7 @@ class RunDisplay(PlainDisplay):
                 if not self._quiet_joins:
                     count = f"{event['sites']} of {self.job.clients}"
                     self.say(
-                        f"Site {event['site']} joined with {plural(event['rows'], 'training row')} ({count})."
+                        f"Site {event['site']} joined{self._with(event['rows'], 'training row')} ({count})."
                     )
             case "prepared":
                 for line in describe_preparation(event):
@@ -75,7 +81,7 @@ class RunDisplay(PlainDisplay):
                 self.online.add(event["site"])
                 if event["again"] or not (self._quiet_joins or event["site"] in self.outlined):
                     count = f"{len(self.online)} of {self.job.clients}"
-                    verb = "is back" if event["again"] else f"joined with {plural(event['examples'], 'row')}"
+                    verb = "is back" if event["again"] else f"joined{self._with(event['examples'], 'row')}"
                     self.say(f"Site {event['site']} {verb} ({count}).")
             case "started":
                 self.say(f"Training with {plural(event['sites'], 'site')}.")
@@ -89,8 +95,14 @@ class RunDisplay(PlainDisplay):
         if trouble := describe_trouble(event):
             self.say(trouble, trouble=True)
 
+    def _with(self, count: int, noun: str) -> str:
+        if self.job.dp:  # then the count has noise in it, or is withheld
+            return f" with about {plural(count, noun)}" * (count > 1)
+        return f" with {plural(count, noun)}"
+
     def show_round(self, event: Mapping[str, Any]) -> None:
-        self.say(f"round {event['round']}/{self.job.rounds}  {describe_scores(event)}  {event['time']:.1f} s")
+        parts = f"round {event['round']}/{self.job.rounds}", describe_scores(event), describe_time(event)
+        self.say("  ".join(filter(None, parts)))
 
 
 class SimulationDisplay(RunDisplay):

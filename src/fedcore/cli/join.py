@@ -6,6 +6,7 @@ import click
 from fedcore.cli.display import PlainDisplay
 from fedcore.cli.options import PATH, reading_options
 from fedcore.cli.wording import describe_preparation
+from fedcore.defaults import FEWEST_IN_A_SUM
 from fedcore.errors import FedcoreError
 from fedcore.text import printable
 
@@ -32,6 +33,20 @@ from fedcore.text import printable
 @click.option(
     "--share-rows", is_flag=True, help="Let the server have raw training rows, for --selector hybrid."
 )
+@click.option(
+    "--require-secure-aggregation",
+    "secure",
+    type=int,
+    is_flag=False,
+    flag_value=FEWEST_IN_A_SUM,
+    default=0,
+    metavar="[N]",
+    help=f"Refuse a job without it, or with sums of fewer than N sites.  [N: {FEWEST_IN_A_SUM}]",
+)
+@click.option(
+    "--max-epsilon", type=float, metavar="X", help="Refuse a job that would spend more, with earlier runs."
+)
+@click.option("--max-delta", type=float, metavar="X", help="With --max-epsilon.  [default: 1e-05]")
 @click.option("--out", type=PATH, help="Where this site's folder for the run goes.  [default: runs]")
 @click.option(
     "--give-up", type=click.FloatRange(0), metavar="SECONDS", help="Stop after this long without a server."
@@ -47,6 +62,9 @@ def join(
     check: bool,
     resources: str | None,
     share_rows: bool,
+    secure: int,
+    max_epsilon: float | None,
+    max_delta: float | None,
     out: Path | None,
     give_up: float | None,
     **own: str | None,
@@ -56,6 +74,7 @@ def join(
     It waits for the server, reconnects by itself, and ends with a copy of the final model.
     """
     from fedcore.client.choices import Offer, SiteChoices, declared, pick_device
+    from fedcore.client.floor import Floor
     from fedcore.client.own_data import own_holding
     from fedcore.data.loading import path_in
     from fedcore.launch.check import check as check_route
@@ -67,6 +86,7 @@ def join(
     from fedcore.tables import Reading
 
     offer = Offer(resources=declared(resources), shares_rows=share_rows)
+    floor = Floor.of(secure, max_epsilon, max_delta)
     if data:
         path_in(data)
     route = Route.find(site, certs, server, server_name)
@@ -86,7 +106,7 @@ def join(
     hold = partial(own_holding, route.site, data, Reading(encoding=encoding, sheet=sheet))
     with PlainDisplay() as display:
         member = BuiltInSite(
-            Link(route, give_up), SiteChoices(**own), hold, out, on_ready=on_ready, offer=offer
+            Link(route, give_up), SiteChoices(**own), hold, out, on_ready=on_ready, offer=offer, floor=floor
         )
         try:
             member.take_part()

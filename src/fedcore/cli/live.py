@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fedcore.cli.display import Instructions, RunDisplay
-from fedcore.cli.wording import describe_scores
+from fedcore.cli.wording import describe_scores, describe_time
 from fedcore.job import Job
 from fedcore.text import natural_order, plural, printable
 
@@ -82,7 +82,7 @@ class LiveDisplay(RunDisplay):
             Text(f"round {self._rounds_done}/{self.job.rounds}", "bold"),
             ProgressBar(self.job.rounds, self._rounds_done, width=30),
             Text(f"{len(self.online or self.outlined)} of {plural(self.job.clients, 'site')}"),
-            Text(f"{latest['time']:.1f} s" if latest else ""),
+            Text(describe_time(latest)),
         )
         sites = Table(box=None, pad_edge=False, header_style="dim")
         for heading in ("site", "state", "rows", "updates", "last task"):

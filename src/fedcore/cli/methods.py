@@ -17,6 +17,7 @@ def methods() -> None:
     from fedcore.compression import CODECS, SPLITS
     from fedcore.data import DATASETS, PARTITIONS
     from fedcore.models import MODELS
+    from fedcore.privacy import PROMISES
     from fedcore.selection import SELECTORS
     from fedcore.sim.devices import AVAILABILITIES, BANDWIDTHS, SPEEDS
     from fedcore.training import LOCAL_RULES
@@ -36,12 +37,13 @@ def methods() -> None:
         LOCAL_RULES,
         CODECS,
         SPLITS,
+        PROMISES,
     ]
     for slot in [*slots, MODELS, DATASETS, PARTITIONS, SPEEDS, BANDWIDTHS, AVAILABILITIES, ATTACKS]:
         rows = []
         for name, source in sorted(slot.pieces.items()):
             settings = ",".join(
-                f"{key}={str(p.default).lower()}"
+                f"{key}={'X' if p.default is p.empty else str(p.default).lower()}"
                 for key, p in parameters(source, slot.inputs).items()
                 if p.default is not None
             )

@@ -5,7 +5,7 @@ from typing import Any
 
 from fedcore.defaults import sites_bring_their_own
 from fedcore.job import Job
-from fedcore.results import SCORE_NAMES
+from fedcore.results import SCORE_NAMES, describe_privacy
 from fedcore.text import listing, plural, printable, sites_named, size
 
 
@@ -24,7 +24,10 @@ def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
 def describe_job(job: Job) -> str:
     data = f"the sites' own {job.data} data" if sites_bring_their_own(job.data) else job.data
     what = "the sites' own model" if job.model == "external" else f"{job.model} on {data}"
-    return ", ".join(filter(None, [job.mode, job.method or job.aggregator, job.split, job.codec, what]))
+    guards = [job.dp, "secure aggregation" * job.secure_aggregation, "ledger" * job.ledger]
+    return ", ".join(
+        filter(None, [job.mode, job.method or job.aggregator, job.split, job.codec, *guards, what])
+    )
 
 
 def describe_preparation(digest: Mapping[str, Any]) -> list[str]:
@@ -41,7 +44,12 @@ def describe_preparation(digest: Mapping[str, Any]) -> list[str]:
 
 def describe_scores(event: Mapping[str, Any]) -> str:
     scores = [f"{name} {event[name]:.3f}" for name in (*SCORE_NAMES, "loss") if name in event]
-    return "  ".join([*scores, f"up {size(event['bytes_up'])}", f"down {size(event['bytes_down'])}"])
+    traffic = [f"{way} {size(event[f'bytes_{way}'])}" for way in ("up", "down") if f"bytes_{way}" in event]
+    return "  ".join([*scores, *traffic])
+
+
+def describe_time(event: Mapping[str, Any]) -> str:
+    return f"{event['time']:.1f} s" if "time" in event else ""
 
 
 def describe_trouble(event: Mapping[str, Any]) -> str | None:
@@ -98,6 +106,7 @@ def describe_result(summary: Mapping[str, Any]) -> str:
         "" if summary["virtual_seconds"] is None else f" ({summary['virtual_seconds']:,.1f} s simulated)"
     )
     lines = [f"Finished {plural(summary['rounds'], 'round')} in {summary['seconds']:.1f} s{virtual}.{score}"]
+    lines += describe_privacy(summary)
     lines += [f"Training broke down. {summary['stopped']}"] if summary["stopped"] else []
     for site, record in summary["per_client"].items() if not virtual else ():
         counts = ", ".join(f"{record[key]} {key}" for key in ("late", "missed", "rejected") if record[key])

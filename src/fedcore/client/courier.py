@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fedcore.aggregation.sums import length
+from fedcore.client.guard import Guard, Response
 from fedcore.client.memory import Memory
 from fedcore.compression import Reader
 from fedcore.compression.broadcast import Replay
@@ -14,7 +15,7 @@ from fedcore.compression.codec import Exact
 from fedcore.compression.transfer import Transfer
 from fedcore.errors import BadUpdate
 from fedcore.layout import PACKED, Tensors
-from fedcore.messages import MAX_METRICS, WITH_THE_MODEL, Failure, Reply, Task
+from fedcore.messages import MAX_METRICS, WITH_THE_MODEL, Failure, Reply, Task, Turn
 from fedcore.randomness import generator
 from fedcore.training.recipe import decay_between
 
@@ -30,10 +31,12 @@ class Courier:
         memory: Memory,
         counts: Callable[[], Tensor] | None = None,
         replay: Replay | None = None,
+        guard: Guard | None = None,
     ) -> None:
         """`memory` is for what has not been sent yet, and `counts` gives the site's rows of each class."""
         self._site, self._transfer, self._memory, self._layout = site, transfer, memory, transfer.layout
-        self._counts = counts if transfer.split.by_class else None
+        self._guard, self.is_private = guard, bool(guard and guard.is_private)
+        self._counts = counts if transfer.split.by_class and not self.is_private else None
         self._replay = replay or Replay(transfer)
         self._model: tuple[int, Tensors] | None = None  # to which a packed download is added; its version
         self._withheld: tuple[Reply, Tensors] | None = None
@@ -59,14 +62,41 @@ class Courier:
         return self._layout.narrow_role(own.masked_scatter(entries, values), "trainable")
 
     def needs_start(self, task: Task) -> bool:
-        return task.threshold is not None or self._transfer.packs(task)
+        return self.is_private or task.threshold is not None or self._transfer.packs(task)
 
-    def pack(self, task: Task, reply: Reply, tensors: Tensors, start: Tensors) -> tuple[Reply, Tensors]:
+    def intercepted(self, task: Task, weights: Tensors) -> Response | None:
+        """The answer to an unpacked task that needs no work, or will get none."""
+        if self._guard and (response := self._guard.intercepted(task, weights)):
+            return response
+        return self._signed(*self._fetch(task)) if task.kind == "fetch" else None
+
+    def pack(self, task: Task, reply: Reply, tensors: Tensors, start: Tensors) -> Response:
+        guard, layout = self._guard, self._layout
         if task.kind == "evaluate":
-            return reply, self._transfer.pack_sums(tensors)
-        if task.kind != "train" or not self.needs_start(task):
+            if isinstance(sums := guard.sums(tensors) if guard else tensors, Turn):
+                return reply.model_copy(update={"turn": sums}), {}
+            return reply, self._transfer.pack_sums(sums)
+        if task.kind != "train":
             return reply, tensors
-        codec, delta = self._transfer.codec, self._layout.change(tensors, start)
+        if not self.needs_start(task):
+            return self._signed(reply, tensors)
+        if guard and guard.discretion:
+            reply, delta = (
+                guard.discretion.reply(task, reply),
+                guard.discretion.update(task, layout, tensors, start),
+            )
+            tensors = layout.changed_by(delta, start, start)
+        else:
+            delta = layout.change(tensors, start)
+        if guard and guard.masks:
+            return guard.offer(reply, layout, self._transfer.summable(delta), tensors)
+        return self._signed(*self._sent(task, reply, delta, tensors))
+
+    def _signed(self, reply: Reply | Failure, tensors: Tensors) -> Response:
+        return self._guard.signed(reply, tensors) if self._guard else (reply, tensors)
+
+    def _sent(self, task: Task, reply: Reply, delta: Tensor, tensors: Tensors) -> tuple[Reply, Tensors]:
+        codec = self._transfer.codec
         if self._model and not codec.both:  # the layers that do not travel go on from here
             self._model = task.version, tensors
         unsent, self._withheld = self._memory.recall(task), None
@@ -100,7 +130,7 @@ class Courier:
             self._memory.file(task, {"delta": delta, "round": task.round})
         return self._layout.with_buffers({PACKED: packed}, trained)
 
-    def fetch(self, task: Task) -> tuple[Reply | Failure, Tensors]:
+    def _fetch(self, task: Task) -> Response:
         if self._withheld is None:
             return Failure(task=task.id, reason="a restart, which lost the update"), {}
         (reply, tensors), self._withheld = self._withheld, None

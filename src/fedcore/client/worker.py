@@ -22,10 +22,14 @@ from fedcore.models.activity import note_step
 from fedcore.preparation import Preparation
 from fedcore.preparing.encoding import encode_holding
 from fedcore.preparing.moments import FEWEST_VALUES
+from fedcore.privacy import Record, promise_of
+from fedcore.privacy.discretion import Discretion, of_known_classes
+from fedcore.privacy.sgd import PrivateDescent, check_rows_are_apart, with_row_gradients
+from fedcore.privacy.tally import Tally
 from fedcore.randomness import TORCH_GENERATOR, derive_seed, generator
 from fedcore.training import LOCAL_RULES
 from fedcore.training.evaluation import outputs_for
-from fedcore.training.loop import shuffles, train
+from fedcore.training.loop import Descent, Minibatches, shuffles, train
 from fedcore.training.objectives import RowByRow, objective_for
 from fedcore.training.recipe import Effort, Recipe
 from fedcore.training.stacked import SEGMENT, Held, Stack, dense_layers
@@ -40,6 +44,7 @@ class Member(NamedTuple):
     test: Rows
     attacks: bool
     shares_rows: bool
+    discretion: Discretion | None
 
 
 class Order(NamedTuple):
@@ -63,9 +68,12 @@ class Worker:
         self.model = build_model(job.model, preparation, job.seed).to(self.device)
         self._objective, self._attack = objective_for(preparation.target), attack_of(job)
         self._rule = LOCAL_RULES.build(job.local)
+        if by_record := isinstance(promise_of(job), Record):
+            check_rows_are_apart(self.model, preparation)
+            with_row_gradients(self.model)
         self.binding = Binding(self.model)
         is_simple = job.optimizer == "sgd" and self._rule.only_pulls and not preparation.inputs.augment
-        can_stack = is_simple and isinstance(self._objective, RowByRow)
+        can_stack = is_simple and not by_record and isinstance(self._objective, RowByRow)
         self._layers = dense_layers(self.model, self.binding.layout) if can_stack else None
 
     @property
@@ -81,13 +89,22 @@ class Worker:
         return Transfer(self.job, *pieces_of(self.job), self.binding.layout, classes_in(self.preparation))
 
     def enrol(
-        self, name: str, holding: Holding, *, attacks: bool = False, shares_rows: bool = False
+        self,
+        name: str,
+        holding: Holding,
+        *,
+        attacks: bool = False,
+        shares_rows: bool = False,
+        discretion: Discretion | None = None,
     ) -> Member:
-        train, *others = encode_holding(holding, self.preparation, generator(self.job.seed, "sample", name))
+        # Thinning a class would make one row's presence depend on the others.
+        thinning = None if discretion else generator(self.job.seed, "sample", name)
+        holding = of_known_classes(holding, self.preparation) if discretion else holding
+        train, *others = encode_holding(holding, self.preparation, thinning)
         if attacks:
             train = self._attack.poison(train, self.preparation, derive_seed(self.job.seed, "poison", name))
         train, validation, test = (rows.for_model(self.model) for rows in (train, *others))
-        return Member(name, train, validation, test, attacks, shares_rows)
+        return Member(name, train, validation, test, attacks, shares_rows, discretion)
 
     def recipe(self, task: Task, examples: int) -> Recipe:
         all_rows = self.preparation.rows or examples * self.job.clients
@@ -160,19 +177,33 @@ class Worker:
 
     def _evaluate(self, order: Order) -> Outcome:
         self.load(order.weights, order.state)
-        test = order.member.test
-        sums = self._objective.sums(
-            outputs_for(self.model, test, self.preparation.outputs), test.labels.cpu()
-        )
+        test, discretion = order.member.test, order.member.discretion
+        scoring = Tally(self._objective) if discretion and not discretion.measured else self._objective
+        sums = scoring.sums(outputs_for(self.model, test, self.preparation.outputs), test.labels.cpu())
         sums |= self._attack.measure(self.model, test, self.preparation)
         return Outcome(Reply(task=order.task.id), sums, order.state)
 
+    def own_score(self, member: Member) -> tuple[str, float | None]:
+        """Of the model as it is, on the site's test rows."""
+        objective, test = self._objective, member.test
+        sums = objective.sums(outputs_for(self.model, test, self.preparation.outputs), test.labels.cpu())
+        return objective.score, objective.scores(sums)[objective.score] if objective.rows_in(sums) else None
+
+    def _descent(self, order: Order) -> tuple[Descent, Recipe]:
+        rows, discretion, task = order.member.train, order.member.discretion, order.task
+        if not (discretion and isinstance(promise := discretion.promise, Record)):
+            recipe = self.recipe(task, len(rows))
+            return Minibatches(self.model, rows, self._objective, recipe, self._seed(order)), recipe
+        recipe = self.recipe(task, discretion.claimed_rows)
+        steps = promise.steps(self.job, discretion.claimed_rows, task)
+        descent = PrivateDescent(self.model, rows, self._objective, steps, discretion.noise("sgd", task.turn))
+        return descent, recipe._replace(lr=recipe.lr * promise.shrinkage(task.round))
+
     def _train(self, order: Order, stop: Callable[[], bool]) -> Outcome:
-        rows, rule = order.member.train, self._rule
+        rule = self._rule
         self.load(order.weights, order.state)
         before = self._validate(order.member.validation)
-        recipe = self.recipe(order.task, len(rows))
-        effort = train(self.model, rows, self._objective, recipe, rule, self._seed(order), stop)
+        effort = train(*self._descent(order), rule, self._seed(order), stop)
         after = self._validate(order.member.validation)
         rule.keep(self.model)
         if rule.shares:

@@ -25,7 +25,12 @@ class Codec(Stateful, ABC):
     both = False  # the server's steps are encoded too, and sites download those in place of the model
     is_sparse = False  # most entries of a decoded update are zero
     is_summed = False  # an update decodes to something else than weights, and `around` turns their sum back
+    size_varies = False  # the length of an encoding follows the values
     most_skips = math.inf  # updates in a row that a task's threshold may hold back
+
+    @property
+    def may_skip(self) -> bool:
+        return self.most_skips < math.inf
 
     @abstractmethod
     def encode(self, values: Values, random: Random) -> Bytes:

@@ -19,6 +19,8 @@ AT_ONCE = 2**16  # values: few enough to stay in the processor's cache
 class Polyline(Codec):
     """Rounded differences as text, as in FedAT (Chai et al. 2021). For comparing; int8 is smaller."""
 
+    size_varies = True
+
     precision: Annotated[int, Field(ge=0, le=7)] = 4  # decimals
     feedback: bool = False
     both: bool = False

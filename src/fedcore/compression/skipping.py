@@ -19,7 +19,7 @@ class Skip(Exact):
 
     feedback = True
 
-    def __init__(self, *, c: Positive = 1.0, most: PositiveInt = 5) -> None:
+    def __init__(self, *, c: Positive = 0.1, most: PositiveInt = 5) -> None:
         self._c, self.most_skips = c, most
 
     def terms(self) -> Mapping[str, Any]:

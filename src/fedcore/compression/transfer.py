@@ -16,6 +16,7 @@ from fedcore.job import Job
 from fedcore.layout import PACKED, Layout, Tensors, allocate_all, bytes_of, is_finite
 from fedcore.messages import Task
 from fedcore.preparation import Preparation
+from fedcore.randomness import generator
 from fedcore.wire.frames import Specs, UpTo, total_bytes
 
 
@@ -82,6 +83,13 @@ class Transfer:
         values = decoded(codec, reader.left, sent, self.layout.wide_dtype("trainable"))
         delta = values if entries is None else values.new_zeros(size).masked_scatter_(entries, values)
         return Sent(delta, entries, counts)
+
+    def summable(self, delta: Tensor) -> Tensor:
+        """What stands for an update in a secure sum."""
+        if not (self.codec.is_summed and is_finite(delta)):
+            return delta
+        data = self.codec.encode(delta.float().numpy(), generator(self.job.seed, "sum"))
+        return decoded(self.codec, data, len(delta), delta.dtype)
 
     def sums_specs(self, specs: Specs) -> Specs:
         """Test sums are mostly zeros, and would outweigh a site's compressed updates if not deflated."""

@@ -30,6 +30,7 @@ class Dataset(ABC):
     benign: ClassVar[str | None] = None  # the class that is not an attack
     clients: ClassVar[int | None] = None  # how many to form by default, if not one for each natural site
     preparation: ClassVar[Preparation | None] = None  # if it is known without asking the sites
+    public: ClassVar[Preparation | None] = None  # a rougher one from common knowledge, for private runs
     node_features: ClassVar[Mapping[str, int]] = {}  # their names and widths, if the format fixes them
     augment: ClassVar[bool] = False
     extra: ClassVar[str | None] = None

@@ -71,7 +71,7 @@ def _builder(name: str, public: PublicKey, days: float, *, is_authority: bool) -
         x509.CertificateBuilder()
         .subject_name(name_of(name))
         .public_key(public)
-        .serial_number(x509.random_serial_number())
+        .serial_number(x509.random_serial_number() | 1 << 158)  # always of one length
         .not_valid_before(now - CLOCK_SKEW)
         .not_valid_after(now + timedelta(days=days))
         .add_extension(x509.BasicConstraints(is_authority, 0 if is_authority else None), critical=True)

@@ -11,6 +11,7 @@ from cryptography import x509
 from fedcore.errors import Refused
 from fedcore.identity.certificates import has_expired, pem, read_certificates, read_file, read_key, site_of
 from fedcore.identity.names import Address, site_id
+from fedcore.identity.signing import Authority, Identity, is_issued
 
 AUTHORITY = "ca.crt"
 SERVER = "server"
@@ -23,6 +24,7 @@ def site_stem(site: str) -> str:
 @dataclass(frozen=True)
 class Credentials:
     path: Path
+    key_file: Path
     certificate: x509.Certificate
     context: ssl.SSLContext
     server: Address | None  # from a line in a site's file
@@ -112,7 +114,8 @@ def _load(path: Path, side: ssl._SSLMethod, renewal: str) -> Credentials:
             "unchanged. Keys must be RSA of 2048 bits or more, ECDSA or Ed25519."
         ) from None
     line = re.search(rb"^server: *(\S+)", content, re.MULTILINE)
-    return Credentials(path, certificate, context, line and Address.parse(line[1].decode(errors="replace")))
+    server = line and Address.parse(line[1].decode(errors="replace"))
+    return Credentials(path, key_file, certificate, context, server)
 
 
 def _trusted(path: Path, chain: list[x509.Certificate], side: ssl._SSLMethod) -> list[x509.Certificate]:
@@ -126,3 +129,20 @@ def _trusted(path: Path, chain: list[x509.Certificate], side: ssl._SSLMethod) ->
     if not beside.exists():
         raise Refused(f"{beside} is missing. It is the certificate of the authority to trust.")
     return read_certificates(beside)
+
+
+def server_identity(credentials: Credentials) -> Identity:
+    authority = Authority(read_certificates(credentials.path.with_name(AUTHORITY)))
+    return Identity("", read_key(credentials.key_file), credentials.certificate, authority)
+
+
+def site_identity(credentials: Credentials) -> Identity:
+    """It knows the others by its own issuer. The server's may be a public one, which vouches for anyone."""
+    own, beside = credentials.certificate, credentials.path.with_name(AUTHORITY)
+    known = [
+        *read_certificates(credentials.path)[1:],
+        *(read_certificates(beside) if beside.exists() else ()),
+    ]
+    if not (issuers := [issuer for issuer in known if is_issued(own, issuer)]):
+        raise Refused(f"This job needs the certificate of this site's issuer. Put it in {beside}.")
+    return Identity(site_of(own), read_key(credentials.key_file), own, Authority(issuers))

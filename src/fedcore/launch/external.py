@@ -11,11 +11,20 @@ from typing import Any, Self, SupportsFloat
 from torch import Tensor, nn
 
 from fedcore.client.choices import Offer, SiteChoices, declared
+from fedcore.client.floor import Floor
 from fedcore.client.memory import SiteMemory
 from fedcore.compression.transfer import Transfer, pieces_of
 from fedcore.errors import FedcoreError, Refused
 from fedcore.job import EXTERNAL, Job
-from fedcore.launch.participation import Prepared, courier_for, leave, report_failure, site_folder, tasks
+from fedcore.launch.participation import (
+    Prepared,
+    courier_for,
+    guard_for,
+    leave,
+    report_failure,
+    site_folder,
+    tasks,
+)
 from fedcore.layout import allocate_all
 from fedcore.messages import MAX_METRIC_NAME, MAX_METRICS, MOST_WORK, Reply, Task, Welcome
 from fedcore.models import Binding
@@ -73,8 +82,9 @@ class Rounds:
         give_up: float | None,
         offer: Offer,
         choices: SiteChoices,
+        floor: Floor,
     ) -> None:
-        self._choices = choices
+        self._choices, self._floor = choices, floor
         self._binding, self._examples, self._out = binding, examples, out
         self._route, self._give_up, self._offer = route, give_up, offer
         self._link: Link | None = None
@@ -108,8 +118,9 @@ class Rounds:
         job = self._job = self._choices.applied_to(welcome.job)
         self._memory = SiteMemory(folder := site_folder(self._out, self._route.site, welcome))
         transfer = Transfer(job, *pieces_of(job), self._binding.layout, classes=0)
-        self._courier = courier_for(self._route.site, folder, transfer)
-        return Prepared(self._binding, self._examples, self._courier)
+        guard = guard_for(self._route, self._out, welcome, self._floor)
+        self._courier = courier_for(self._route.site, folder, transfer, guard=guard)
+        return Prepared(self._binding, self._examples, self._courier, guard)
 
     def _train(self, link: Link) -> Iterator[TrainingTask]:
         for task, weights in tasks(link, self._prepare, self._offer):
@@ -152,6 +163,9 @@ def join(
     resources: Mapping[str, float] | None = None,
     codec: str | None = None,
     split: str | None = None,
+    require_secure_aggregation: bool | int = False,
+    max_epsilon: float | None = None,
+    max_delta: float | None = None,
 ) -> Rounds:
     """Join a server started with `fedcore serve --model external`.
 
@@ -171,6 +185,8 @@ def join(
         give_up: Raise FedcoreError after this many seconds without a server. By default, keep trying.
         resources: For selectors: any of speed, bandwidth, memory, battery and cost.
         codec, split: If the job names a file for one of these, this site's own copy, as FILE.py:name.
+        require_secure_aggregation: Refuse a job without it. A number is the fewest sites in a sum.
+        max_epsilon, max_delta: Refuse a job that would spend more, with this site's earlier runs.
     """
     if not isinstance(model, nn.Module):
         raise Refused(f"join() takes a torch.nn.Module, not {type(model).__name__}.")
@@ -184,6 +200,7 @@ def join(
         give_up,
         Offer(resources=declared(resources)),
         SiteChoices(codec=codec, split=split),
+        Floor.of(require_secure_aggregation, max_epsilon, max_delta),
     )
 
 

@@ -1,7 +1,10 @@
 """What every site does, whoever runs its training loop."""
 
+import hashlib
 import logging
+import math
 from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,17 +12,38 @@ from torch import Tensor
 
 from fedcore.client.choices import Offer
 from fedcore.client.courier import Courier
+from fedcore.client.floor import Floor
+from fedcore.client.guard import Guard
 from fedcore.client.memory import SiteMemory
 from fedcore.client.redaction import for_the_server
 from fedcore.compression.transfer import Transfer
-from fedcore.errors import BadUpdate, FedcoreError
+from fedcore.errors import BadData, BadUpdate, FedcoreError, ProtocolError
+from fedcore.identity.credentials import site_identity
 from fedcore.layout import Tensors
+from fedcore.ledger.entries import WITNESS
 from fedcore.messages import Failure, Findings, Frozen, Ready, Reply, Task, Welcome
 from fedcore.models import Binding
+from fedcore.net.dialling import Route
 from fedcore.net.link import Link, Readiness
+from fedcore.privacy import promise_of
+from fedcore.privacy.budget import Budget, SiteBudget
+from fedcore.privacy.discretion import Discretion
 from fedcore.runs.claim import RUNS
 
 logger = logging.getLogger(__name__)
+
+ACCOUNTED = {
+    "dp",
+    "data",
+    "public",
+    "model",
+    "method",
+    "clients",
+    "per_round",
+    "rounds",
+    "epochs",
+    "batch_size",
+}
 
 
 def site_folder(out: Path | None, site: str, welcome: Welcome) -> Path:
@@ -28,15 +52,45 @@ def site_folder(out: Path | None, site: str, welcome: Welcome) -> Path:
 
 
 def courier_for(
-    site: str, folder: Path, transfer: Transfer, counts: Callable[[], Tensor] | None = None
+    site: str,
+    folder: Path,
+    transfer: Transfer,
+    counts: Callable[[], Tensor] | None = None,
+    guard: Guard | None = None,
 ) -> Courier:
-    return Courier(site, transfer, SiteMemory(folder, "unsent"), counts)
+    return Courier(site, transfer, SiteMemory(folder, "unsent"), counts, guard=guard)
+
+
+def guard_for(
+    route: Route, out: Path | None, welcome: Welcome, floor: Floor, *, measured: bool = False
+) -> Guard:
+    """Raises Refused if the job offers less than the floor."""
+    job, discretion = welcome.job, None
+    floor.check(job)
+    if promise := promise_of(job):
+        budget = Budget()
+        if promise.is_kept_by_sites:
+            path = (out or RUNS) / f"site-{route.site}-budget.json"
+            # A server that changes the job in mid-run gets no more out of the site than one that starts anew.
+            terms = hashlib.sha256(job.model_dump_json(include=ACCOUNTED).encode()).hexdigest()[:8]
+            budget = SiteBudget(path, f"{welcome.run}-{terms}", promise.epsilon, promise.stated_delta)
+            if budget.spent_elsewhere + promise.epsilon > (floor.epsilon or math.inf):
+                raise BadData(
+                    f"Earlier runs have spent an epsilon of {budget.spent_elsewhere:g}, so this job's "
+                    f"{promise.epsilon:g} would pass the maximum of {floor.epsilon:g}. Raise that; or if the "
+                    f"rows are all new, move {path} away.",
+                    "its privacy budget has gone on earlier runs",
+                )
+        discretion = Discretion(promise, job, route.site, budget, seed=None, measured=measured)
+    identity = cache(lambda: site_identity(route.credentials()))
+    return Guard(job, welcome.run, identity, discretion, site_folder(out, route.site, welcome) / WITNESS)
 
 
 class Prepared(NamedTuple):
     binding: Binding
     examples: int
     courier: Courier
+    guard: Guard
 
 
 def tasks(
@@ -61,11 +115,13 @@ def tasks(
             if isinstance(prepared := prepare(message), Findings):
                 link.tell(message, prepared)
                 continue
-            (binding, examples, courier), prepared_for = prepared, message
+            (binding, examples, courier, guard), prepared_for = prepared, message
             ready = Ready(
                 entries=binding.layout.entries,
                 frozen_digest=binding.frozen_digest(),
-                examples=examples,
+                examples=guard.claimed(examples),
+                spent=guard.is_spent,
+                certificate=guard.certificate,
                 resources=dict(offer.resources),
                 shares_rows=offer.shares_rows,
             )
@@ -76,9 +132,11 @@ def tasks(
         if isinstance(message, Frozen):
             binding.load(tensors)
         elif isinstance(message, Task) and message.kind == "upload":
+            if worked and guard.is_private:
+                raise ProtocolError(
+                    "The server asked for this site's trained weights, which privacy forbids."
+                )
             link.answer(Reply(task=message.id), binding.dump_whole())
-        elif isinstance(message, Task) and message.kind == "fetch":
-            link.answer(*courier.fetch(message))
         elif isinstance(message, Task):
             try:
                 worked, tensors = True, courier.unpack(message, tensors)
@@ -89,6 +147,9 @@ def tasks(
                     ) from None
                 # The server answers any failure with the whole model.
                 link.answer(Failure(task=message.id, reason=f"a download that it cannot use: {error}"), {})
+                continue
+            if response := courier.intercepted(message, tensors):
+                link.answer(*response)
                 continue
             yield message, tensors
             if message.kind == "finish":

@@ -12,6 +12,7 @@ from fedcore.data.population import SharedSet
 from fedcore.defaults import sites_bring_their_own
 from fedcore.errors import FedcoreError, Refused
 from fedcore.identity.authority import provide_local
+from fedcore.identity.credentials import server_identity
 from fedcore.identity.gate import Gate
 from fedcore.identity.names import Address, ip_address, site_ids
 from fedcore.job import EXTERNAL, make_job
@@ -70,7 +71,7 @@ def serve(plan: Plan, venue: Venue, listener: Listener, companion: Companion | N
         async def main() -> dict[str, Any]:
             nonlocal run
             port = SocketPort(gate, venue.limits, folder.path)
-            run = Run(plan, folder, port, nonce=secrets.randbits(62))
+            run = Run(plan, folder, port, secrets.randbits(62), lambda: server_identity(gate.credentials))
             run.log(
                 "listening",
                 format=EVENTS_FORMAT,
@@ -82,6 +83,8 @@ def serve(plan: Plan, venue: Venue, listener: Listener, companion: Companion | N
             async with port.listening(listening):
                 summary = await _accompanied(federate(run), companion and companion(bound, folder.path))
                 folder.save_summary(summary)
+                if plan.hides_cohorts:  # they have each site's turns
+                    folder.drop_checkpoints()
                 port.refuse_all("the run has finished")
             return summary
 
@@ -114,5 +117,5 @@ async def _accompanied(main: Awaitable[dict[str, Any]], companion: Awaitable[Non
 
 def insist_on_learning(summary: dict[str, Any]) -> None:
     """A run in which no update counted has a folder like any other, but it is no success."""
-    if not summary["updates"]:
+    if summary["updates"] == 0:
         raise FedcoreError("No update could be used, so the model is unchanged. The reasons are above.")

@@ -44,7 +44,8 @@ def simulate_job(
             torch.random.fork_rng(devices=[]),
             run_folder(job, out, listen, fresh=True) as folder,
         ):
-            run = Run(make_plan(job, names=names), folder, port, nonce=derive_seed(job.seed, "run") >> 1)
+            plan, nonce = make_plan(job, names=names, command="simulate"), derive_seed(job.seed, "run") >> 1
+            run = Run(plan, folder, port, nonce, lambda: sites.identities("server", hosts=["localhost"]))
             run.log("simulating", format=EVENTS_FORMAT)
             summary = run_to_end(federate(run))
             rounds = [
@@ -53,7 +54,7 @@ def simulate_job(
             summary |= {
                 "seconds": time.monotonic() - moments[0][0],
                 "virtual_seconds": summary["seconds"],
-                "round_seconds": statistics.median(rounds) if rounds else None,
+                "round_seconds": statistics.median(rounds) if rounds and not plan.hides_cohorts else None,
             }
             _save_personal_models(run, sites)
             folder.save_summary(summary)

@@ -9,16 +9,27 @@ from functools import partial
 from pathlib import Path
 
 from fedcore.client.choices import Offer, SiteChoices
+from fedcore.client.floor import Floor
+from fedcore.client.guard import Guard
 from fedcore.client.memory import SiteMemory
 from fedcore.client.worker import Order, Worker
 from fedcore.data import Holding
 from fedcore.errors import FedcoreError, ProtocolError, Refused
 from fedcore.job import EXTERNAL, Job
-from fedcore.launch.participation import Prepared, courier_for, leave, report_failure, site_folder, tasks
+from fedcore.launch.participation import (
+    Prepared,
+    courier_for,
+    guard_for,
+    leave,
+    report_failure,
+    site_folder,
+    tasks,
+)
 from fedcore.layout import Tensors
 from fedcore.messages import Failure, Findings, Task, Welcome
 from fedcore.net.link import Link
 from fedcore.preparing.findings import Inspector
+from fedcore.results import SCORE_NAMES
 from fedcore.runs.claim import MODEL
 from fedcore.runs.model_file import write_model
 from fedcore.sim.devices import TIMED, Device
@@ -43,11 +54,14 @@ class BuiltInSite:
         device: Device | None = None,
         attacks: bool = False,
         offer: Offer | None = None,
+        floor: Floor | None = None,
     ) -> None:
-        """In an experiment, the site is at least as slow as `device`, and may be an attacker."""
+        """In an experiment, the site is at least as slow as `device`, may be an attacker, and gives exact
+        test scores."""
         self._link, self._choices, self._hold, self._out = link, choices, hold, out
         self._on_ready, self._device, self._attacks = on_ready, device or Device(0), attacks
-        self._held: tuple[object, Holding] | None = None
+        self._held: tuple[object, Holding, Guard] | None = None
+        self._floor, self._is_measured = floor or Floor(), device is not None
         self._offer = offer or Offer()
         self._failures = 0
 
@@ -82,12 +96,14 @@ class BuiltInSite:
                 "Join from Python, with fedcore.join(model, ...)."
             )
         site, job = self._link.route.site, self._choices.applied_to(welcome.job)
-        if not self._held or self._held[0] != (job, welcome.share):
-            self._held = (job, welcome.share), self._hold(job, welcome)
-        holding = self._held[1]
+        if not self._held or self._held[0] != (job, welcome.share, welcome.run):
+            guard = guard_for(self._link.route, self._out, welcome, self._floor, measured=self._is_measured)
+            # A server could otherwise test a guess at the whole table, by whether the site takes a share.
+            told = welcome.model_copy(update={"fingerprint": None}) if self._floor.epsilon else welcome
+            self._held = (job, welcome.share, welcome.run), guard.divided(self._hold(job, told)), guard
+        _, holding, guard = self._held
         if welcome.question:
-            findings = Inspector(holding, job).answer(welcome.question, welcome.preparation)
-            return Findings(number=welcome.number, findings=findings)
+            return guard.findings(welcome, holding, partial(Inspector, holding, job))
         if not welcome.preparation:
             raise ProtocolError("The server did not say how to prepare the data.")
         self._on_ready(welcome)
@@ -96,17 +112,27 @@ class BuiltInSite:
         self._memory = SiteMemory(folder := site_folder(self._out, site, welcome))
         self._welcome, self._worker = welcome, Worker(job, welcome.preparation)
         self._member = self._worker.enrol(
-            site, holding, attacks=self._attacks, shares_rows=self._offer.shares_rows
+            site,
+            holding,
+            attacks=self._attacks,
+            shares_rows=self._offer.shares_rows,
+            discretion=guard.discretion,
         )
         counts = partial(self._worker.class_counts, self._member)
-        self._courier = courier_for(site, folder, self._worker.transfer(), counts)
-        return Prepared(self._worker.binding, len(self._member.train), self._courier)
+        self._courier = courier_for(site, folder, self._worker.transfer(), counts, guard)
+        return Prepared(self._worker.binding, len(self._member.train), self._courier, guard)
+
+    def _show_own_score(self) -> None:
+        name, score = self._worker.own_score(self._member)
+        if score is not None:
+            logger.info("Test %s here: %.3f. This figure stays at the site.", SCORE_NAMES[name], score)
 
     def _work(self, task: Task, weights: Tensors) -> None:
         link, job, began = self._link, self._welcome.job, time.monotonic()
         state, seconds = self._memory.recall(task), 0.0
         if task.kind == "finish":
-            return self._worker.load(weights, state)
+            self._worker.load(weights, state)
+            return self._show_own_score() if self._courier.is_private and not self._is_measured else None
         if task.kind in TIMED:
             task, seconds, fraction = self._device.attempt(
                 task, link.route.site, len(self._member.train), job
@@ -138,7 +164,9 @@ class BuiltInSite:
         link.wait_for_mail(began + seconds - time.monotonic())
         if task.kind == "train":
             scores = "".join(
-                f"  {name} {value:.3f}" for name, value in reply.metrics.items() if name in SHOWN
+                f"  {name} {value:.3f}"
+                for name, value in reply.metrics.items()
+                if name in SHOWN and math.isfinite(value)
             )
             logger.info("round %d/%d%s", task.round, job.rounds, scores)
         if not link.has_mail():  # otherwise training was cut short

@@ -79,11 +79,13 @@ def _fill(
     inputs[1:] = gaps
 
 
-def encode_holding(holding: Holding, preparation: Preparation, random: np.random.Generator) -> list[Rows]:
-    """The training, validation and test rows."""
+def encode_holding(
+    holding: Holding, preparation: Preparation, random: np.random.Generator | None
+) -> list[Rows]:
+    """The training, validation and test rows. Without `random`, benign rows are not thinned."""
     target, (samples, train, *others) = preparation.target, holding
     labels = labels_of(holding.samples, target)
-    if target.benign_kept < 1:
+    if random and target.benign_kept < 1:
         benign = random.permutation(np.flatnonzero(labels.numpy()[holding.train] == target.benign))
         train = np.delete(train, benign[int(np.ceil(len(benign) * target.benign_kept)) :])
     labels = labels.float() if labels.is_floating_point() else labels

@@ -49,14 +49,15 @@ class Inspector:
         self._categories = set(map(name_key, job.category))
         self._numbers = set(map(name_key, job.number))
         self._has_fixed_classes = dataset_of(job.data).benign is not None  # as CICIDS2017's attacks are
+        self._rows = len(holding.train)
         self._is_tiny = len(holding.train) < FEWEST_VALUES
 
     def answer(self, question: Question, draft: Preparation | None) -> Outline | Levels | Sums:
         if question == "outline" or draft is None:
-            return self._outline()
-        return self._levels(draft) if question == "levels" else self._sums(draft)
+            return self.outline()
+        return self.levels(draft) if question == "levels" else self.sums(draft)
 
-    def _outline(self) -> Outline:
+    def outline(self) -> Outline:
         target = self._table[self._roles.target]
         aside = self._dropped | {name_key(name) for name in self._roles if name}
         columns: list[tuple[str, Finding]] = [
@@ -66,7 +67,7 @@ class Inspector:
         ]
         kind: Finding = "code" if target.kind == "number" and holds_classes(target) else target.kind
         return Outline(
-            rows=len(self._train),
+            rows=self._rows,
             inputs=self._samples.spec,
             target=(target.name, kind),
             columns=tuple(columns),
@@ -77,6 +78,9 @@ class Inspector:
             return "text"
         if name_key(column.name) in self._numbers:
             return "number"
+        return self._judge_values(column)
+
+    def _judge_values(self, column: Column) -> Finding:
         if is_named_identifier(column) or counts_rows(column) or runs_in_blocks(column):
             return "identifier"
         if column.kind != "text":
@@ -92,7 +96,7 @@ class Inspector:
             )
         return "text"
 
-    def _levels(self, draft: Preparation) -> Levels:
+    def levels(self, draft: Preparation) -> Levels:
         classes = self._classes() if draft.target.task == "classification" else ()
         return Levels(features=tuple(map(self._common_values, draft.features)), classes=classes)
 
@@ -128,7 +132,7 @@ class Inspector:
     def _subjects(self) -> np.ndarray[tuple[int], np.dtype[np.int64]] | None:
         return subjects(self._table)
 
-    def _sums(self, draft: Preparation) -> Sums:
+    def sums(self, draft: Preparation) -> Sums:
         labels = labels_of(self._samples, draft.target).numpy()[self._train]
         target: Sequence[float]
         if draft.target.task == "classification":

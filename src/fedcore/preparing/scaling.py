@@ -1,15 +1,16 @@
 """The last step: from the sites' sums to each number's scale, and each class's weight."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 
 import numpy as np
 
 from fedcore.data.dataset import dataset_of
 from fedcore.errors import Refused
 from fedcore.job import Job
-from fedcore.preparation import FLAG_SCALE, Feature, Preparation, Sums, Target
-from fedcore.preparing.agreement import OFF_THE_POINT, Mismatch, revised
+from fedcore.preparation import FLAG_SCALE, Feature, Levels, Preparation, Sums, Target
+from fedcore.preparing.agreement import revised
+from fedcore.preparing.levels import with_levels
 from fedcore.preparing.moments import FEWEST_VALUES, Moments
 from fedcore.tables import value_key
 from fedcore.tables.column import Floats
@@ -25,18 +26,44 @@ OTHER_UNIT = 8
 BySite = Mapping[str, tuple[float, ...]]
 
 
+class Survey:
+    """The server's steps after the draft."""
+
+    def with_levels(
+        self, found: Mapping[str, Levels], draft: Preparation, job: Job, remarks: list[str]
+    ) -> Preparation:
+        return with_levels(found, draft, job, remarks)
+
+    def lengths(self, draft: Preparation) -> list[int]:
+        """Of a site's sums for each feature or channel, and last for the target."""
+        size = len(Moments._fields)
+        lengths = [len(f.levels) + 1 if f.kind == "category" else size for f in draft.features]
+        return [
+            *([size] * draft.shape[0] if _has_channels(draft) else lengths),
+            len(draft.target.classes) or size,
+        ]
+
+    def with_sums(
+        self, found: Mapping[str, Sums], draft: Preparation, job: Job, remarks: list[str]
+    ) -> Preparation:
+        return with_sums(found, draft, job, remarks)
+
+
+def _has_channels(draft: Preparation) -> bool:
+    return draft.inputs.kind in ("images", "nodes", "graphs")
+
+
+def gain_for(features: Sized) -> float:
+    """With it, one learning rate suits every width."""
+    return min(1, math.sqrt(USUAL_WIDTH / max(1, len(features))))
+
+
 def with_sums(found: Mapping[str, Sums], draft: Preparation, job: Job, remarks: list[str]) -> Preparation:
-    size, has_channels = len(Moments._fields), draft.inputs.kind in ("images", "nodes", "graphs")
-    lengths = [len(f.levels) + 1 if f.kind == "category" else size for f in draft.features]
-    lengths = [size] * draft.shape[0] if has_channels else lengths
-    for site, sums in found.items():
-        if list(map(len, sums.features)) != lengths or len(sums.target) != (
-            len(draft.target.classes) or size
-        ):
-            raise Mismatch(site, OFF_THE_POINT)
-    columns = [{site: sums.features[place] for site, sums in found.items()} for place in range(len(lengths))]
+    columns = [
+        dict(zip(found, own, strict=True)) for own in zip(*(s.features for s in found.values()), strict=True)
+    ]
     target = _scaled_target(draft.target, np.sum([sums.target for sums in found.values()], axis=0), job)
-    if has_channels:
+    if _has_channels(draft):
         means, deviations = zip(*(_pooled(channel).spread() for channel in columns), strict=True)
         inputs = draft.inputs.model_copy(
             update={"mean": means, "deviation": tuple(d or 1 for d in deviations)}
@@ -60,8 +87,7 @@ def with_sums(found: Mapping[str, Sums], draft: Preparation, job: Job, remarks: 
             left_out[feature.name] = (
                 "nearly always the same" if pooled.rows else f"no site has {FEWEST_VALUES} values"
             )
-    gain = min(1, math.sqrt(USUAL_WIDTH / max(1, len(features))))  # one learning rate then suits every width
-    preparation = revised(draft, left_out, target=target, features=features, gain=gain)
+    preparation = revised(draft, left_out, target=target, features=features, gain=gain_for(features))
     if preparation.inputs.kind == "table" and not features:
         reasons = "; ".join(f"{quoted(name)}: {why}" for name, why in preparation.left_out[:8])
         raise Refused(f"No column is left to learn from ({reasons or 'the tables have no other'}).")

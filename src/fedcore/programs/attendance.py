@@ -1,9 +1,9 @@
 """Who is here: sites joining, dropping out, coming back and leaving."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from fedcore.job import EXTERNAL
-from fedcore.messages import Findings, Ready, Welcome
+from fedcore.messages import Findings, Ready, Step, Turn, Welcome
 from fedcore.preparation import Levels, Outline, Preparation, Question, Sums
 from fedcore.programs.origin import Origin
 from fedcore.programs.plan import Plan
@@ -22,6 +22,7 @@ class Attendance:
         self._job, self._fingerprint = plan.job, plan.fingerprint
         self._run = run
         self.started = False
+        self.certificates: dict[str, bytes] = {}  # for the ledger
         self.latest: str | None = None  # the last site to be admitted, for whoever resets it
         # Ready sites in order of arrival, with the digest of the frozen weights that each has.
         self.online: dict[str, str] = {}
@@ -30,7 +31,7 @@ class Attendance:
         # Until the data's preparation is settled, sites are asked about their data instead of being admitted.
         self.preparation: Preparation | None = None
         self.outlines: dict[str, Outline] = {}
-        self.findings: dict[str, Outline | Levels | Sums] = {}  # to the latest question
+        self.findings: dict[str, Outline | Levels | Sums | Turn] = {}  # to the latest question
         self._questions = 0
         self._surveyed: dict[str, int] = {}  # with the number of the question that each was last asked
 
@@ -47,7 +48,13 @@ class Attendance:
     def is_surveying(self) -> bool:
         return self.preparation is None and self._job.model != EXTERNAL
 
-    def _welcome(self, site_id: str, preparation: Preparation | None, question: Question | None) -> None:
+    def _welcome(
+        self,
+        site_id: str,
+        preparation: Preparation | None,
+        question: Question | None,
+        step: Step | None = None,
+    ) -> None:
         welcome = Welcome(
             run=self._run,
             job=self._job,
@@ -56,15 +63,22 @@ class Attendance:
             preparation=preparation,
             question=question,
             number=self._surveyed.get(site_id, 0),
+            step=step,
         )
         self._port.send(site_id, welcome)
 
-    def ask(self, site_ids: Iterable[str], question: Question, draft: Preparation) -> None:
+    def ask(
+        self,
+        site_ids: Iterable[str],
+        question: Question,
+        draft: Preparation,
+        steps: Mapping[str, Step] | None = None,
+    ) -> None:
         self._questions += 1
         self.findings = {}
         for site_id in site_ids:
             self._surveyed[site_id] = self._questions
-            self._welcome(site_id, draft, question)
+            self._welcome(site_id, draft, question, steps[site_id] if steps else None)
 
     def found(self, site_id: str, message: Findings) -> None:
         if message.number != self._surveyed.get(site_id):
@@ -91,6 +105,8 @@ class Attendance:
         self.online[site_id] = ready.frozen_digest
         self.excused.pop(site_id, None)
         self.latest = site_id
+        if self._job.ledger:
+            self.certificates[site_id] = ready.certificate
         self._log("joined", site=site_id, examples=ready.examples, updates=site.updates, again=site.joined)
         site.examples, site.joined = ready.examples, True
         site.resources, site.shares_rows = {str(k): v for k, v in ready.resources.items()}, ready.shares_rows

@@ -11,7 +11,7 @@ from fedcore.programs.dispatcher import Answer, Assignment
 from fedcore.programs.roster import most_held_out
 from fedcore.programs.run import Run
 from fedcore.randomness import generator
-from fedcore.selection import Pacer, Question, Site
+from fedcore.selection import Question, Site
 from fedcore.selection.draws import Random
 from fedcore.text import natural_order
 from fedcore.wire.frames import total_bytes
@@ -38,7 +38,7 @@ class Casting:
             chosen = list(self._selector.choose(self._free, count, random))
             is_in_range = 0 < len(chosen) <= (math.inf if run.plan.pace.barrier else count)
             are_free = len({site.id for site in chosen} & self._free.ids) == len(chosen)
-            if not (are_free and (is_in_range or isinstance(self._selector, Pacer))):
+            if not (are_free and (is_in_range or self._selector.may_choose_none)):
                 raise ValueError(f"it must return {count} different candidates")
             self.rate = run.plan.modulation.rate
             for site in chosen:
@@ -48,6 +48,8 @@ class Casting:
     def _assign(self, site: Site) -> None:
         run, job = self._run, self._run.job
         terms = {**run.plan.codec.terms(), **self._selector.terms(site)}
+        if job.secure_aggregation:  # every update waits at its site
+            terms["threshold"] = math.inf
         deadline = job.deadline if run.plan.pace.barrier else None
         if job.partial_work and deadline:
             in_time = max(0.0, TRAINING_SHARE * deadline - site.transfer_seconds)
@@ -60,7 +62,7 @@ class Casting:
     async def _put_questions(self, count: int, random: Random) -> None:
         with self._run.plan.blame("selector"):
             for questions in self._selector.questions(self._free, count, random):
-                async for question, answer in self._ask(questions):
+                async for question, answer in self.ask(questions):
                     try:
                         if answer.fault or answer.reply.withheld:
                             raise BadUpdate(answer.fault or "it withheld its answer")
@@ -76,7 +78,7 @@ class Casting:
         ]
         with run.plan.blame("selector"):
             chosen = self._selector.schedule(finished, run.plan.pace.minimum, self._random("schedule"))
-        async for _, answer in self._ask([Question(s, "fetch", expect=offers[s.id].expect) for s in chosen]):
+        async for _, answer in self.ask([Question(s, "fetch", expect=offers[s.id].expect) for s in chosen]):
             yield answer, offers[answer.site.id]
 
     async def validate(self, rule: Validated, answered: Iterable[str]) -> None:
@@ -87,7 +89,7 @@ class Casting:
             weights, scores = model.layout.narrow(model.weights._replace(trainable=trainable)), {}
             sites = [run.roster.sites[name] for name in judges if name in run.attendance.online]
             idle -= set(judges)  # until it answers: a silent judge is waited for once
-            async for _, answer in self._ask([Question(site, "validate", weights=weights) for site in sites]):
+            async for _, answer in self.ask([Question(site, "validate", weights=weights) for site in sites]):
                 rows, correct = answer.reply.validation or (0, 0)
                 if answer.fault or not correct <= rows <= most_held_out(
                     run.roster.credible_rows(answer.site)
@@ -98,7 +100,7 @@ class Casting:
                     idle.add(answer.site.id)
             rule.scored(site_id, scores)
 
-    async def _ask(self, questions: Sequence[Question]) -> AsyncIterator[tuple[Question, Answer]]:
+    async def ask(self, questions: Sequence[Question]) -> AsyncIterator[tuple[Question, Answer]]:
         run, dispatcher = self._run, self._run.dispatcher
         pending = {question.site.id: question for question in questions}
         for site, kind, terms, expect, own in questions:

@@ -1,5 +1,6 @@
 """After the last round: score and explain the model at the sites, and leave each with a copy."""
 
+import math
 from collections.abc import AsyncIterator, Container
 
 from torch import Tensor
@@ -9,14 +10,20 @@ from fedcore.defaults import sites_bring_their_own
 from fedcore.errors import BadUpdate
 from fedcore.explain.pooling import Pool
 from fedcore.explain.sums import explanation_specs
-from fedcore.messages import TaskKind
+from fedcore.layout import Tensors
+from fedcore.messages import Advert, TaskKind
+from fedcore.privacy import Record, promise_of
+from fedcore.privacy.tally import Tally
+from fedcore.programs.casting import Casting
 from fedcore.programs.dispatcher import Answer, Assignment
 from fedcore.programs.roster import most_held_out
 from fedcore.programs.run import Run
+from fedcore.programs.secure_sums import SecureSums
 from fedcore.randomness import generator
+from fedcore.secure.ring import Ring
 from fedcore.selection import Site
 from fedcore.text import natural_order
-from fedcore.training.objectives import objective_for
+from fedcore.training.objectives import Objective, objective_for
 from fedcore.wire.frames import Specs
 
 MOST_EXPLAINED = 100
@@ -24,37 +31,63 @@ MOST_EXPLAINED = 100
 
 async def evaluate(run: Run) -> None:
     """Only sums come back, so the pooled scores are those of all test rows taken together."""
-    run.progress.scores = {}
-    if not run.preparation:
+    run.progress.scores, promise = {}, None if run.plan.is_experiment else promise_of(run.job)
+    if not run.preparation or (promise and not isinstance(promise, Record)):
         return
     objective, attack = objective_for(run.preparation.target), attack_of(run.job)
+    scoring = Tally(objective) if promise else objective
+    gather = _summed_securely if run.job.secure_aggregation else _summed
+    pooled, counted = await gather(run, scoring, {**scoring.specs, **attack.specs})
+    trained = (site for site in run.roster.sites.values() if site.turns and not run.plan.hides_cohorts)
+    if unscored := [site.id for site in trained if _rows_of(site, run) not in counted]:
+        run.log("unscored", sites=unscored)
+    if pooled and scoring.rows_in(pooled):
+        run.progress.scores, run.progress.details = scoring.scores(pooled), scoring.details(pooled)
+        run.progress.details |= attack.scores(pooled)
+    elif counted:
+        run.log("warning", text="There is no test score: a site needs ten rows to set one aside for testing.")
+    run.note_score(run.progress.scores.get(objective.score), run.progress.rounds)
+
+
+async def _summed(run: Run, scoring: Objective | Tally, specs: Specs) -> tuple[Tensors, set[object]]:
     pooled: dict[str, Tensor] = {}
     counted = set()
     most_rows = most_held_out(sum(site.examples for site in run.roster.sites.values()))
-    specs = {**objective.specs, **attack.specs}
     async for answer in _ask_everyone(run, "evaluate", run.transfer.sums_specs(specs)):
         site = answer.site
         try:
             if answer.fault or answer.reply.withheld:
                 raise BadUpdate(answer.fault or "it withheld its answer")
-            rows = objective.rows_in(sums := run.transfer.unpack_sums(answer.tensors, specs))
-            if rows is None or rows > (most_held_out(site.examples) if site.turns else most_rows):
+            rows = scoring.rows_in(sums := run.transfer.unpack_sums(answer.tensors, specs))
+            most = math.inf if run.job.dp else most_held_out(site.examples) if site.turns else most_rows
+            if rows is None or rows > most:
                 raise BadUpdate("its evaluation counts are impossible")
         except BadUpdate as error:
             run.reject(site, str(error))
             continue
-        run.progress.site_scores[site.id] = objective.scores(sums) if rows else {}
+        run.progress.site_scores[site.id] = scoring.scores(sums) if rows else {}
         if _rows_of(site, run) not in counted:
             counted.add(_rows_of(site, run))
             pooled = {name: tensor + pooled.get(name, 0) for name, tensor in sums.items()}
-    if unscored := [s.id for s in run.roster.sites.values() if s.turns and _rows_of(s, run) not in counted]:
-        run.log("unscored", sites=unscored)
-    if pooled and objective.rows_in(pooled):
-        run.progress.scores, run.progress.details = objective.scores(pooled), objective.details(pooled)
-        run.progress.details |= attack.scores(pooled)
-    elif counted:
-        run.log("warning", text="There is no test score: a site needs ten rows to set one aside for testing.")
-    run.note_score(run.progress.scores.get(objective.score), run.progress.rounds)
+    return pooled, counted
+
+
+async def _summed_securely(run: Run, _: Objective | Tally, specs: Specs) -> tuple[Tensors, set[object]]:
+    by_rows: dict[object, Advert] = {}
+    async for answer in _ask_everyone(run, "evaluate", {}):
+        try:
+            if answer.fault:
+                raise BadUpdate(answer.fault)
+            by_rows.setdefault(_rows_of(answer.site, run), run.advert_of(answer.site.id, answer.reply.turn))
+        except BadUpdate as error:
+            run.reject(answer.site, str(error))
+    try:
+        adverts = {advert.site: advert for advert in by_rows.values()}
+        sites, _values, sums = await SecureSums(run, Casting(run)).total(Ring(0, specs), adverts)
+    except BadUpdate as error:
+        run.log("warning", text=f"There is no test score: {error}.")
+        return {}, set()
+    return sums, {_rows_of(run.roster.sites[site], run) for site in sites}
 
 
 def _rows_of(site: Site, run: Run) -> object:

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -20,6 +20,7 @@ from fedcore.programs.overview import RunOverview
 from fedcore.programs.quarantine import apply_standings, release_those_due
 from fedcore.programs.run import Run
 from fedcore.programs.scoreboard import Scoreboard
+from fedcore.programs.secure_sums import SecureSums
 from fedcore.programs.watch import Watch
 from fedcore.selection import Pacer
 from fedcore.text import listing, plural
@@ -45,6 +46,10 @@ class Window:
         return len(self.accepted) + len(self.offers)
 
 
+class _BudgetSpent(Exception):
+    pass
+
+
 class Coordinator:
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -59,6 +64,7 @@ class Coordinator:
         self._lobby = (
             Lobby(run, selector, self._casting, self._watch) if isinstance(selector, Pacer) else None
         )
+        self._secure = SecureSums(run, self._casting) if run.job.secure_aggregation else None
         self._round_began = run.seconds()
         try:
             run.plan.aggregator.attach(RunOverview(run))
@@ -68,7 +74,11 @@ class Coordinator:
     async def train(self) -> None:
         while self._progress.rounds < self._job.rounds:
             window = self._open_window()
-            await (self._gather(window, self._lobby) if self._lobby else self._fill(window))
+            try:
+                await self._collect(window)
+            except _BudgetSpent:
+                text = f"The privacy budget is used up after {plural(self._progress.rounds, 'round')}."
+                return self._run.log("warning", text=text)
             await self._fetch(window)
             if isinstance(rule := self._plan.aggregator, Validated):
                 await self._casting.validate(rule, window.answered)
@@ -89,6 +99,27 @@ class Coordinator:
         half = math.ceil(min(cohort or math.inf, self._run.cohort) / 2)
         return int(min(self._pace.buffer, max(self._pace.minimum, half)))
 
+    def _collect(self, window: Window) -> Awaitable[None]:
+        if self._lobby:
+            return self._gather(window, self._lobby)
+        return self._draw(window) if self._plan.hides_cohorts else self._fill(window)
+
+    async def _draw(self, window: Window) -> None:
+        """One secret draw, and whatever comes of it."""
+        dispatcher = self._dispatcher
+        if self._run.spending and self._run.spending.is_over:
+            raise _BudgetSpent
+        while len(dispatcher.free) < (fewest := math.ceil(max(1, self._run.cohort) / 2)):
+            self._watch.check(fewest, len(dispatcher.free))
+            await self._take_next(window, self._watch.next_notice)
+        await self._casting.hand_out(len(dispatcher.free), 0)
+        while dispatcher.awaited:
+            await self._take_next(window)
+
+    async def _take_next(self, window: Window, until: float = math.inf) -> None:
+        if answer := await self._dispatcher.next_answer(until):
+            await self._take(answer, window)
+
     async def _fill(self, window: Window) -> None:
         while window.size < window.capacity:
             if answer := self._casting.deferred():
@@ -103,18 +134,22 @@ class Coordinator:
             usable = window.size >= self._pace.minimum
             if quorate and (not self._dispatcher.awaited or (window.expired and usable)):
                 return
+            if self._run.is_out_of_budget:
+                if usable:
+                    return
+                raise _BudgetSpent
             self._watch.check(window.quorum, len(window.answered))
             until = min(self._watch.next_notice, math.inf if window.expired else window.closes_at)
-            if answer := await self._dispatcher.next_answer(until):
-                await self._take(answer, window)
-            del answer  # or its tensors would stay in memory during the next wait
+            await self._take_next(window, until)
             window.expired = window.expired or self._port.is_past(window.closes_at)
             if window.expired and not window.size and not self._pace.barrier:  # skip an empty period
                 window.closes_at, window.expired = self._port.now() + self._pace.deadline, False
 
     async def _gather(self, window: Window, lobby: Lobby) -> None:
         while window.size < self._pace.minimum:
-            for answer in await lobby.next_answers():
+            if (answers := await lobby.next_answers()) is None:
+                raise _BudgetSpent
+            for answer in answers:
                 await self._take(answer, window)
 
     async def _hand_out(self, window: Window) -> None:
@@ -159,7 +194,7 @@ class Coordinator:
         self._dispatcher.hold(site.id)
 
     async def _fetch(self, window: Window) -> None:
-        if window.offers:
+        if window.offers and not self._secure:
             async for answer, assignment in self._casting.fetch(window.offers):
                 if isinstance(taken := await self._intake.take(answer, assignment), Accepted):
                     window.accepted.append(taken)
@@ -172,15 +207,23 @@ class Coordinator:
                 for site_id in missing:
                     run.roster.sites[site_id].missed += 1
             self._dispatcher.expire_all()
+        has_stepped = False
         try:
+            if self._secure:
+                accepted += await self._secure.fold(window.offers, self._scoreboard)
             self._intake.close()
             if len(accepted) < self._pace.minimum:
                 usable = plural(len(accepted), "usable update")
                 raise BadUpdate(f"the round had {usable}, and needs {self._pace.minimum}")
-            discount = statistics.fmean(update.discount for update in accepted)
+            discount = statistics.fmean([update.discount for update in accepted] or [1])
+            has_stepped = True
             run.model, aggregate = await self._port.compute(partial(self._step, discount))
         except BadUpdate as error:
             run.log("unchanged", reason=str(error))
+            if run.books:
+                run.books.add(
+                    "unchanged", reason=str(error), stepped=has_stepped, rounds=self._progress.rounds
+                )
             self._plan.aggregator.reset()
             self._intake.void_windows += 1
             if self._intake.void_windows >= HOPELESS_AFTER:
@@ -189,7 +232,9 @@ class Coordinator:
                 raise Hopeless(f"{HOPELESS_AFTER} times in a row, {error}.{advice}") from None
         else:
             self._intake.void_windows = 0
-            self._record(accepted, aggregate.shares)
+            shares = {u.site.id: aggregate.shares.get(u.site.id, u.share) for u in accepted}
+            await run.release(shares, aggregate.standings)
+            self._record(accepted, shares)
             apply_standings(run, aggregate.standings)
             with self._plan.blame("selector"):
                 sites = sorted((update.site for update in accepted), key=lambda site: site.id)
@@ -206,11 +251,11 @@ class Coordinator:
                 self._plan.aggregator.add(own)
         return self._folding.step(self._run.model, discount)
 
-    def _record(self, accepted: list[Accepted], shares: Mapping[str, float]) -> None:
+    def _record(self, accepted: list[Accepted], shares: Mapping[str, float | None]) -> None:
         """Updates count once they are in the model, so a checkpoint never counts one that it lacks."""
         self._progress.version = self._run.model.version
         self._progress.updates += len(accepted)
-        for site, task, staleness, discount, span in accepted:
+        for site, task, staleness, discount, span, _ in accepted:
             site.updates += 1
             site.lineage[:1] = [task]
             self._run.log(
@@ -220,7 +265,7 @@ class Coordinator:
                 version=self._progress.version,
                 staleness=staleness,
                 discount=discount,
-                share=shares.get(site.id),
+                share=shares[site.id],
                 examples=site.examples,
                 work=site.work,
                 **span,

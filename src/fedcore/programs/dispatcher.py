@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fedcore.layout import Tensors
-from fedcore.messages import Failure, Findings, Frozen, Goodbye, Ready, Remind, Reply, Task
+from fedcore.messages import Advert, Failure, Findings, Frozen, Goodbye, Ready, Remind, Reply, Task
 from fedcore.programs.attendance import Attendance, Log
 from fedcore.programs.downloads import Downloads
 from fedcore.programs.origin import Origin
@@ -35,6 +35,7 @@ class Assignment:
     seconds: float = 0.0  # from then to the answer
     restarts: int = 0  # times that the site came back without it
     expired: bool = False  # an answer can no longer be used
+    advert: Advert | None = None  # of an update that waits for a secure sum
 
 
 class Answer(NamedTuple):
@@ -92,8 +93,9 @@ class Dispatcher:
         self.awaited.clear()
 
     def refresh(self, site_id: str) -> None:
-        busy = site_id in self.assignments or site_id in self._held or site_id in self._roster.quarantined
-        if busy or not self._attendance.is_present(site_id):
+        busy = site_id in self.assignments or site_id in self._held
+        barred = site_id in self._roster.quarantined or site_id in self._roster.retired
+        if busy or barred or not self._attendance.is_present(site_id):
             self.free.discard(site_id)
         else:
             self.free.add(self._roster.sites[site_id])
@@ -105,6 +107,7 @@ class Dispatcher:
         match event:
             case Received(site_id, Reply() as reply, tensors, fault):
                 answer = self._match(site_id, reply, tensors, fault)
+                self._retire(site_id, reply.spent)
             case Connected(site_id):
                 self._attendance.connected(site_id)
             case None:
@@ -119,6 +122,11 @@ class Dispatcher:
                 self._attendance.found(site_id, findings)
             case Received(site_id, Ready() as ready):
                 self._ready(site_id, ready)
+                self._retire(site_id, ready.spent)
+            case Received(site_id, Failure(task=task, spent=True)):
+                self._retire(site_id, True)
+                if (held := self.assignments.get(site_id)) and held.task.id == task:
+                    self.withdraw(site_id)
             case Received(site_id, Goodbye(error=error)):
                 held = self.withdraw(site_id)
                 self._attendance.said_goodbye(
@@ -134,6 +142,10 @@ class Dispatcher:
         if self._port.now() >= self._review_at + 1:  # events never paused long enough for the timer
             self._review()
         return answer
+
+    def _retire(self, site_id: str, is_spent: bool) -> None:
+        if is_spent:
+            self._roster.retired.add(site_id)
 
     def _ready(self, site_id: str, ready: Ready) -> None:
         admitted = self._attendance.ready(site_id, ready)

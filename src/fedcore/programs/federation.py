@@ -8,10 +8,19 @@ from fedcore.programs.coordinator import Coordinator
 from fedcore.programs.intake import Hopeless
 from fedcore.programs.opening import open_run
 from fedcore.programs.run import Run
+from fedcore.programs.secrecy import discreet_summary
 from fedcore.programs.summary import make_summary
 
 
 async def federate(run: Run) -> dict[str, Any]:
+    try:
+        return await _federate(run)
+    finally:
+        if run.books:
+            run.books.close()
+
+
+async def _federate(run: Run) -> dict[str, Any]:
     """Each step is durable before the next begins, so a crash repeats only the step that it hit.
 
     The caller saves the summary, which marks the run as finished. In a simulation, training that breaks
@@ -43,6 +52,9 @@ async def federate(run: Run) -> dict[str, Any]:
         await run.saved()
     if run.job.explain and not stopped:
         await closing.explain(run)
+    if run.books:
+        run.books.finish(run.model, model_sha256)
     await closing.deliver(run)
     run.log("finished", rounds=run.progress.rounds)
-    return make_summary(run, model_sha256) | {"stopped": stopped}
+    summary = make_summary(run, model_sha256) | {"stopped": stopped}
+    return discreet_summary(summary) if run.plan.hides_cohorts else summary

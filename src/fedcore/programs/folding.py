@@ -34,10 +34,7 @@ class Folding:
     def update(self, model: GlobalModel, rounds: int, given: Contribution) -> Update:
         """Raises BadUpdate."""
         plan, job, task, reply = self._plan, self._plan.job, given.task, given.reply
-        with plan.blame("staleness"):
-            discount = float(plan.staleness(model.version - task.version))
-            if not 0 <= discount <= 1:
-                raise ValueError(f"a discount lies from 0 to 1, and this is {discount}")
+        discount = plan.discount(model.version - task.version)
         start, sent, buffers = self._received(model, given)
         delta, statistics, counters = model.checked(sent.delta, buffers)
         metrics = reply.finite_metrics()

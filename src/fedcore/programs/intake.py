@@ -29,6 +29,7 @@ class Accepted(NamedTuple):
     staleness: int
     discount: float
     span: dict[str, float]
+    share: float | None = None  # of the step, if the aggregator cannot know it
 
 
 class Intake:
@@ -50,6 +51,10 @@ class Intake:
         is_offer = answer.reply.withheld and assignment.task.threshold == math.inf
         try:
             self._check(answer, assignment.task)
+            if run.job.secure_aggregation:
+                assignment.advert = run.advert_of(site.id, answer.reply.turn if is_offer else None)
+                if assignment.advert.rows != answer.reply.examples:
+                    raise BadUpdate("it gave two different counts of its rows")
             staleness, discount, metrics = (
                 (0, 0.0, answer.reply.finite_metrics())
                 if is_offer
@@ -59,6 +64,8 @@ class Intake:
             if isinstance(error, Diverged):
                 self._note_divergence(site, assignment.rate)
                 run.plan.aggregator.rejected(site.id)
+                if run.books:
+                    run.books.add("diverged", site=site.id)
             self._reject(site, str(error), span)
             return None
         del self._strikes[site.id]
@@ -112,7 +119,8 @@ class Intake:
     def _fold(self, answer: Answer, assignment: Assignment) -> tuple[int, float, Mapping[str, float]]:
         """Returns its staleness, discount and metrics. Its tensors must not outlive this."""
         run, plan, (site, _, reply, tensors, _) = self._run, self._run.plan, answer
-        weight = plan.selector.weight(site, reply.examples)
+        entry = run.books.verified(site.id, assignment.task, reply, tensors) if run.books else {}
+        weight = plan.rows_of(site, reply.examples)
         given = Contribution(
             site.id, assignment.task, reply, tensors, assignment.weights, weight, assignment.rate
         )
@@ -121,6 +129,9 @@ class Intake:
             plan.modulation.add(update)
         with plan.blame("aggregator"):
             plan.aggregator.add(update)
+        if run.books:
+            state = {"rate": assignment.rate, "rounds": run.progress.rounds}
+            run.books.add("update", **entry, weight=weight, discount=update.discount, **state)
         return update.staleness, update.discount, update.metrics
 
     def _reject(self, site: Site, reason: str, span: dict[str, float]) -> None:

@@ -14,8 +14,8 @@ class Lobby:
         self._version, self._draws = -1, 0
         pacer.training, pacer.waiting = run.dispatcher.awaited, self._waiting.keys()
 
-    async def next_answers(self) -> list[Answer]:
-        """A group that is due, or one answer that is no update to wait with."""
+    async def next_answers(self) -> list[Answer] | None:
+        """A group that is due, or one answer that is no update to wait with. None if no more can come."""
         run, dispatcher, pacer = self._run, self._run.dispatcher, self._pacer
         if self._version != run.model.version:
             self._version, self._draws = run.model.version, 0
@@ -27,6 +27,8 @@ class Lobby:
                     if due := [self._waiting.pop(site_id) for site_id in pacer.due()]:
                         return due
                     wakes_at = pacer.wakes_at()
+                if run.is_out_of_budget or (self._waiting and run.is_stalled_by_budget):
+                    return [self._waiting.pop(site_id) for site_id in list(self._waiting)] or None
                 self._watch.check(run.plan.pace.minimum, 0)
                 answer = await dispatcher.next_answer(min(self._watch.next_notice, wakes_at))
             if answer and (answer.fault or not answer.assignment or answer.assignment.task.kind != "train"):

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from fedcore.job import Job
+from fedcore.layout import Weights
 from fedcore.programs.run import Run
 
 
@@ -12,6 +13,7 @@ class RunOverview:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._counted_at: object = None
+        self._rows: dict[str, int] = {}
 
     @property
     def job(self) -> Job:
@@ -20,6 +22,10 @@ class RunOverview:
     @property
     def weights(self) -> Tensor:
         return self._run.model.weights.trainable
+
+    @property
+    def model(self) -> Weights:
+        return self._run.model.weights
 
     @property
     def version(self) -> int:
@@ -48,5 +54,7 @@ class RunOverview:
         roster = self._run.roster
         if self._counted_at != (now := (self.rounds, roster.changes)):
             sites = [roster.sites[site_id] for site_id in sorted(roster.members)]
-            self._rows = {site.id: roster.credible_rows(site) for site in sites}
+            before, self._rows = self._rows, {site.id: roster.credible_rows(site) for site in sites}
+            if self._run.books and self._rows != before:  # a replay must see the same
+                self._run.books.add("members", rows=self._rows)
             self._counted_at, self._all_rows = now, sum(self._rows.values())

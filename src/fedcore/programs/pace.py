@@ -23,7 +23,7 @@ class Pace:
 def make_pace(job: Job, aggregator: Aggregator, has_pacer: bool = False) -> Pace:
     """Raises Refused if the settings could never aggregate anything."""
     _check(job, aggregator)
-    minimum = max(aggregator.minimum, job.quorum or 1)
+    minimum = max(aggregator.minimum, job.fewest_updates)
     buffer: float = job.buffer or math.inf
     if job.mode == "async":
         buffer = 1

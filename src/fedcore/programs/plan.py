@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from fedcore import extras
 from fedcore.aggregation import (
@@ -14,19 +15,27 @@ from fedcore.aggregation import (
     ServerStep,
     build_aggregator,
 )
+from fedcore.aggregation.mean import FedAvg
 from fedcore.compression import Codec, Split
 from fedcore.compression.transfer import pieces_of
 from fedcore.data import PARTITIONS
 from fedcore.data.dataset import dataset_of
 from fedcore.defaults import sites_bring_their_own
 from fedcore.errors import Refused
-from fedcore.job import EXTERNAL, Job
+from fedcore.job import EXTERNAL, SWITCHES, Job
 from fedcore.models import MODELS
 from fedcore.pieces import Blame, Stateful
+from fedcore.preparation import Preparation
+from fedcore.privacy import Central, promise_of
+from fedcore.privacy.central import Lottery, NoisyMean
+from fedcore.privacy.combinations import Combination
+from fedcore.privacy.public import known_preparation
 from fedcore.programs.pace import Pace, make_pace
-from fedcore.selection import SELECTORS, Pacer, Selector
+from fedcore.selection import SELECTORS, Pacer, Selector, Site
 from fedcore.text import flag
 from fedcore.training import LOCAL_RULES
+
+Command = Literal["serve", "bench", "simulate"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +44,9 @@ class Plan:
     fingerprint: str | None  # of the set that is divided among the sites, if there is one
     names: Sequence[str]  # of the sites in an experiment, in order of share
     shares_learning: bool  # otherwise the server's model stays as it began
+    preparation: Preparation | None  # if it is known without asking the sites
+    is_experiment: bool  # then test scores are exact, whatever the job's privacy
+    by_size: bool  # False where a secure sum is a plain mean
     pace: Pace
     aggregator: Aggregator
     selector: Selector
@@ -50,30 +62,67 @@ class Plan:
             s: getattr(self, s) for s in ("selector", "server_step", "modulation", "codec")
         }
 
+    @property
+    def noisy(self) -> NoisyMean | None:
+        return self.aggregator if isinstance(self.aggregator, NoisyMean) else None
+
+    @property
+    def hides_cohorts(self) -> bool:
+        return isinstance(self.selector, Lottery)
+
+    def discount(self, staleness: int) -> float:
+        with self.blame("staleness"):
+            if not 0 <= (discount := float(self.staleness(staleness))) <= 1:
+                raise ValueError(f"a discount lies from 0 to 1, and this is {discount}")
+        return discount
+
+    def rows_of(self, site: Site, examples: int) -> int:
+        """Those that its update counts for."""
+        rows = self.selector.weight(site, examples)
+        return rows if self.by_size else 1
+
     def blame(self, option: str) -> Blame:
         return Blame(option, getattr(self.job, option))
 
     def resolved_settings(self) -> dict[str, object]:
         buffer = None if math.isinf(self.pace.buffer) else self.pace.buffer
-        return dict.fromkeys(Job.model_fields) | self.job.model_dump(mode="json") | {"buffer": buffer}
+        unset = dict.fromkeys(Job.model_fields) | dict.fromkeys(SWITCHES, False)
+        return unset | self.job.model_dump(mode="json") | {"buffer": buffer}
 
 
-def make_plan(job: Job, fingerprint: str | None = None, names: Sequence[str] = ()) -> Plan:
+def make_plan(
+    job: Job, fingerprint: str | None = None, names: Sequence[str] = (), command: Command = "serve"
+) -> Plan:
     _check_sites_side(job)
     if job.tensorboard:
         extras.require("tensorboard")
     selector, (codec, split) = SELECTORS.build(job.selector), pieces_of(job)
     selector.check(job)
-    aggregator = codec.around(split.around(selector.around(build_aggregator(job.aggregator))))
+    rule, server_step = build_aggregator(job.aggregator), SERVER_STEPS.build(job.server_step)
+    Combination(job, rule, selector, server_step, codec, split).check()
+    aggregator = codec.around(split.around(selector.around(rule)))
+    pace = make_pace(job, aggregator, isinstance(selector, Pacer))
+    if isinstance(promise := promise_of(job), Central):
+        scheme, seed = promise.scheme(job), job.seed if command == "simulate" else None
+        aggregator = NoisyMean(
+            promise, scheme, int(pace.buffer if pace.buffer < math.inf else job.per_round), seed
+        )
+        if scheme.sampling:
+            selector, pace = Lottery(scheme, seed), replace(pace, minimum=0)
+            selector.check(job)
     plan = Plan(
         job=job,
         fingerprint=fingerprint,
         names=names,
         shares_learning=LOCAL_RULES.build(job.local).shares,
-        pace=make_pace(job, aggregator, isinstance(selector, Pacer)),
+        preparation=known_preparation(job),
+        is_experiment=command != "serve",
+        by_size=not job.secure_aggregation
+        or (isinstance(rule, FedAvg) and rule.by_size and not isinstance(promise, Central)),
+        pace=pace,
         aggregator=aggregator,
         selector=selector,
-        server_step=SERVER_STEPS.build(job.server_step),
+        server_step=server_step,
         staleness=STALENESS.build(job.staleness),
         modulation=MODULATIONS.build(job.modulation),
         codec=codec,

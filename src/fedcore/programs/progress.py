@@ -22,6 +22,7 @@ class Progress:
     bytes_up: int = 0
     bytes_down: int = 0
     opening_bytes: int = 0  # before the first task
+    sum_range: float = 1024.0  # of the next secure sum
     time_to_goal: float | None = None
     rounds_to_goal: int | None = None
     bytes_to_goal: int | None = None

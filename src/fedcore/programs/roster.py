@@ -29,6 +29,7 @@ class Roster:
         self._holders = Counter(site.share for site in self.sites.values())
         self._numbers = itertools.count(max((site.number for site in self.sites.values()), default=-1) + 1)
         self.quarantined = {site.id for site in self.sites.values() if site.quarantined_until}
+        self.retired: set[str] = set()  # their privacy budgets are used up
         self._unused = 0  # no share before this one is without a holder
         self.members = {site.id for site in self.sites.values() if site.joined and not site.left}
         self.changes = 0  # to `members`
@@ -58,7 +59,7 @@ class Roster:
     @property
     def active(self) -> int:
         """How many members may be chosen."""
-        return len(self.members) - len(self.quarantined & self.members)
+        return len(self.members) - len((self.quarantined | self.retired) & self.members)
 
     def set_left(self, site: Site, left: bool) -> None:
         site.left = left

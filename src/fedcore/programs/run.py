@@ -1,22 +1,25 @@
 """The state that a run's phases share, and its way to and from the checkpoint."""
 
 import itertools
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from torch import Tensor
 
+from fedcore.aggregation.base import Standing
 from fedcore.attacks import attack_of
 from fedcore.compression.transfer import Transfer, classes_in
-from fedcore.data.dataset import dataset_of
-from fedcore.errors import FedcoreError, Refused
+from fedcore.errors import BadUpdate, FedcoreError, Refused
+from fedcore.identity.signing import Identity
 from fedcore.job import EXTERNAL
 from fedcore.layout import Layout, Tensors, Weights
-from fedcore.messages import Rejection, Task, TaskKind, clipped
+from fedcore.messages import WITH_THE_MODEL, Advert, Rejection, Task, TaskKind, Turn, clipped
 from fedcore.preparation import Preparation
+from fedcore.privacy.combinations import check_model
 from fedcore.programs.attendance import Attendance
+from fedcore.programs.books import Books
 from fedcore.programs.dispatcher import Assignment, Dispatcher
 from fedcore.programs.global_model import GlobalModel
 from fedcore.programs.origin import Origin
@@ -24,8 +27,11 @@ from fedcore.programs.plan import Plan
 from fedcore.programs.port import Port
 from fedcore.programs.progress import Progress, SavedState
 from fedcore.programs.roster import Roster
+from fedcore.programs.secrecy import discreet_event
+from fedcore.programs.spending import Spending
 from fedcore.runs.checkpoint import Checkpoint
 from fedcore.runs.folder import RunFolder
+from fedcore.secure.keys import check_advert
 from fedcore.selection import Site
 from fedcore.training.objectives import objective_for
 
@@ -38,7 +44,9 @@ class Run:
     model: GlobalModel  # from the checkpoint, or from `begin`
     transfer: Transfer
 
-    def __init__(self, plan: Plan, folder: RunFolder, port: Port, nonce: int) -> None:
+    def __init__(
+        self, plan: Plan, folder: RunFolder, port: Port, nonce: int, identity: Callable[[], Identity]
+    ) -> None:
         """`nonce` is 62 bits that differ each time the server starts, so that no task id is used twice."""
         self.plan, self.job, self.folder, self.port = plan, plan.job, folder, port
         self._task_ids = itertools.count(nonce >> 32 << 21)  # under 2**53, so JSON readers keep them exact
@@ -54,10 +62,20 @@ class Run:
         self.origin = Origin() if state else Origin.of(self.job)
         self.attendance = Attendance(port, self.log, self.roster, self.origin, plan, self.progress.run)
         self.dispatcher = Dispatcher(port, self.log, self.roster, self.attendance, self.origin)
+        self._identity = cache(identity)
+        self.books: Books | None = None
+        if self.job.ledger:
+            self.books = Books(
+                self.job, folder, self._identity(), self.progress.run, self.attendance.certificates
+            )
+        self.spending = plan.noisy and Spending(
+            plan.noisy, folder, resumed=self.resumed, is_simulated=port.virtual
+        )
+        self.roster.retired.update(self.spending.retired if self.spending else ())
         if checkpoint and state:
             self._restore(state, checkpoint.tensors)
-        elif self.job.model != EXTERNAL and (known := dataset_of(self.job.data).preparation):
-            self.prepare(known)
+        elif plan.preparation:
+            self.prepare(plan.preparation)
 
     @property
     def preparation(self) -> Preparation | None:
@@ -73,16 +91,29 @@ class Run:
         """How many sites can train at once."""
         return min(self.job.per_round, self.roster.active)
 
+    @property
+    def is_stalled_by_budget(self) -> bool:
+        return bool(self.roster.retired) and not (self.dispatcher.awaited or self.dispatcher.free)
+
+    @property
+    def is_out_of_budget(self) -> bool:
+        """Whether too few of the sites that are here have any left. The absent are not waited for."""
+        if not self.is_stalled_by_budget:
+            return False
+        able = self.roster.members - self.roster.retired - self.roster.quarantined
+        return sum(map(self.attendance.is_present, able)) < self.plan.pace.minimum
+
     def prepare(self, preparation: Preparation) -> None:
         try:
             attack_of(self.job).check(preparation)
             self.origin.build(self.job, preparation)
             self.plan.selector.prepare(preparation)
             assert self.origin.layout
+            check_model(self.job, preparation, self.origin.layout)
             self._fit_transfer(self.origin.layout, preparation)
         except Refused as error:
             raise self.stop(error) from None
-        if preparation.rows:
+        if preparation.rows or preparation.features:
             self.log("prepared", **preparation.digest())
         self.attendance.settle(preparation)
 
@@ -105,6 +136,8 @@ class Run:
         self._fit_transfer(layout, self.preparation)
         for slot, piece in self.plan.stateful.items():
             piece.state.update(_under(slot, tensors))
+        if self.books:
+            self.books.open(self.model, classes_in(self.preparation), resumed=True, is_simulated=False)
         self.attendance.started = True
         for site_id in state.present:
             self.attendance.excused[site_id] = self.port.now() + self.job.patience
@@ -122,6 +155,12 @@ class Run:
         if frozen and not self.port.virtual:
             await self.port.compute(partial(self.folder.save_frozen, frozen))
         self.model = GlobalModel.of(layout, layout.widen(segments), version=0)
+        if self.spending:
+            self.spending.begin()
+        if self.books:
+            self.books.open(
+                self.model, classes_in(self.preparation), resumed=False, is_simulated=self.port.virtual
+            )
         await self.save()
         await self.saved()
 
@@ -142,7 +181,18 @@ class Run:
         return {"bytes_up": up + self.port.bytes_up, "bytes_down": down + self.port.bytes_down}
 
     def log(self, event: str, **fields: Any) -> None:
-        self.folder.log({"event": event, "time": round(self.seconds(), 6), **fields})
+        if self.books:
+            self.books.note(event, fields)
+        whole = {"event": event, "time": round(self.seconds(), 6), **fields}
+        if told := discreet_event(whole) if self.plan.hides_cohorts else whole:
+            self.folder.log(told)
+
+    def advert_of(self, site_id: str, turn: Turn | None) -> Advert:
+        """The site's neighbours would all refuse a bad one, so it must not reach them. Raises BadUpdate."""
+        if not (turn and turn.advert and turn.advert.site == site_id):
+            raise BadUpdate("it gave no keys for the secure sum")
+        check_advert(turn.advert, self.progress.run, self._identity().authority)
+        return turn.advert
 
     def new_task(self, kind: TaskKind, site: Site, **terms: Any) -> Task:
         progress = self.progress
@@ -153,6 +203,7 @@ class Run:
             round=progress.rounds + (kind not in ("upload", "evaluate", "explain", "finish")),
             turn=site.turns,
             lineage=tuple(site.lineage),
+            head=self.books.head if self.books and kind in WITH_THE_MODEL else None,
             **terms,
         )
 
@@ -171,6 +222,15 @@ class Run:
         self.progress.rejected += 1
         self.log("rejected", site=site.id, reason=reason, **details)
         self.port.send(site.id, Rejection(reason=clipped(reason)))
+
+    async def release(self, shares: Mapping[str, float | None], standings: Mapping[str, Standing]) -> None:
+        """What must be durable before a new model goes anywhere."""
+        if self.spending:
+            self.roster.retired.update(await self.port.compute(partial(self.spending.charge, list(shares))))
+        if self.books:
+            trust = {site: standing.trust for site, standing in standings.items()}
+            self.books.add("aggregated", shares=shares, trust=trust, rounds=self.progress.rounds)
+            await self.port.compute(partial(self.books.seal, self.model))
 
     async def save(self) -> None:
         """Start writing a checkpoint of this moment. It overlaps with the next round's downloads."""

@@ -4,6 +4,7 @@ import statistics
 from typing import Any
 
 from fedcore.attacks import attack_of
+from fedcore.privacy import promise_of
 from fedcore.programs.run import Run
 from fedcore.selection import Site
 from fedcore.selection.candidates import MEGABIT
@@ -18,7 +19,7 @@ def make_summary(run: Run, model_sha256: str) -> dict[str, Any]:
     sites = sorted((s for s in run.roster.sites.values() if s.joined), key=lambda s: natural_order(s.id))
     accuracies = [a for scores in progress.site_scores.values() if (a := scores.get("accuracy")) is not None]
     attackers = attack_of(run.job).attackers(run.job) if run.job.attack else set()
-    round_seconds = [event["seconds"] for event in run.folder.events("round")]
+    round_seconds = [event["seconds"] for event in run.folder.events("round") if "seconds" in event]
     return {
         "format": FORMAT,
         "folder": str(run.folder.path),
@@ -37,6 +38,7 @@ def make_summary(run: Run, model_sha256: str) -> dict[str, Any]:
         **dict.fromkeys(SCORES),
         **(progress.scores or {}),
         **(run.preparation.digest() if run.preparation else {}),
+        **_privacy(run),
         "importance": None,
         **progress.details,
         **({"attackers": [site.id for site in sites if site.share in attackers]} if run.job.attack else {}),
@@ -67,6 +69,23 @@ def make_summary(run: Run, model_sha256: str) -> dict[str, Any]:
     }
 
 
+def _privacy(run: Run) -> dict[str, Any]:
+    """Sites that keep their own budgets never go beyond the job's epsilon, so that is what is stated."""
+    if not (promise := promise_of(run.job)):
+        return dict.fromkeys(["epsilon", "delta", "privacy_unit"])
+    noisy = run.plan.noisy
+    return {
+        "epsilon": run.spending.epsilon if run.spending else promise.epsilon,
+        "delta": promise.stated_delta,
+        "privacy_unit": promise.unit,
+        "privacy": {
+            "trusts_server": not promise.is_kept_by_sites,
+            "exact_scores": run.plan.is_experiment,
+            **({"sampling": noisy.scheme.sampling, "multiplier": noisy.scheme.multiplier} if noisy else {}),
+        },
+    }
+
+
 def _measured(site: Site, run: Run) -> dict[str, Any]:
     """From its last task."""
     computing, transfer, moved = (
@@ -76,7 +95,9 @@ def _measured(site: Site, run: Run) -> dict[str, Any]:
     )
     return {
         "trust": site.trust,
-        "rows_per_second": site.examples * run.job.epochs / computing if computing else None,
+        "rows_per_second": site.examples * run.job.epochs / computing
+        if computing and not run.job.dp
+        else None,
         "mbps": moved / MEGABIT / transfer if transfer > 1e-9 else None,
         "resources": site.resources,
     }

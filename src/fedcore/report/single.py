@@ -9,7 +9,7 @@ from fedcore.report.explanations import explanation_section
 from fedcore.report.page import Listing, Page, Section, Table, write_page
 from fedcore.report.record import Record
 from fedcore.report.timeline import timeline
-from fedcore.results import SCORE_NAMES
+from fedcore.results import SCORE_NAMES, describe_privacy
 from fedcore.runs.claim import REPORT
 from fedcore.text import duration, listing, plural, sites_named, size
 
@@ -49,6 +49,7 @@ def _page(run: Record) -> Page:
         headlines=_headlines(run, rounds),
         alerts=_alerts(run),
         sections=[
+            Section("Privacy", describe_privacy(run.summary) if run.summary else [], []),
             Section("Training", [], [training.convergence(run), training.learning(run)]),
             Section(
                 "Scores", [], [scores.per_class(run), scores.confusion_matrix(run), scores.per_site(run)]
@@ -79,10 +80,12 @@ def _headlines(run: Record, rounds: int) -> dict[str, str]:
         found[f"live {HEADLINES[run.score]}"] = f"{last[run.score]:.3f}"
     if summary.get("attack_success_rate") is not None:
         found["backdoor success"] = f"{summary['attack_success_rate']:.3f}"
-    found |= {
-        "rounds": f"{rounds:,}",
-        "simulated time" if run.is_simulated else "time": duration(last["time"]),
-    }
+    if summary.get("epsilon") is not None:
+        found[f"epsilon, per {summary['privacy_unit']}"] = f"{summary['epsilon']:.3g}"
+    found["rounds"] = f"{rounds:,}"
+    if "time" not in last:  # the cohorts are secret
+        return found
+    found["simulated time" if run.is_simulated else "time"] = duration(last["time"])
     if summary and (goal := run.job.get("goal")):
         found[f"to reach {goal:g}"] = (
             "never" if summary["time_to_goal"] is None else duration(summary["time_to_goal"])

@@ -38,7 +38,7 @@ def convergence(run: Record) -> Picture | None:
 
 
 def learning(run: Record) -> Picture | None:
-    if not run.events["round"]:
+    if not run.events["round"] or "dp" in run.job:  # no loss is told, and the rate is the job's
         return None
     figure, (loss, rate) = canvas.panels(2, 2.5)
     for axes, field, name in ((loss, "loss", "training loss"), (rate, "lr", "the sites' learning rate")):
@@ -107,7 +107,7 @@ def _band(axes: Axes, along: Floats, values: Floats, colour: str, opacity: float
 
 
 def communication(run: Record) -> Picture | None:
-    if not run.events["round"]:
+    if not np.isfinite(run.traffic).any():
         return None
     figure, (total, stale) = canvas.panels(2, 2.5)
     rounds = run.column("round", "round")

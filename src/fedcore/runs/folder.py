@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from safetensors import SafetensorError
+from safetensors.torch import save_file
 
 from fedcore.errors import FedcoreError
 from fedcore.files import replacing, write_atomically
@@ -33,7 +34,7 @@ class RunFolder:
         self.path, self._lock = claim(job, out, fresh=fresh)
         self._job = job
         self._listener = listener
-        with self._writing():
+        with self.writing():
             self._events = (self.path / EVENTS).open("ab")
             write_atomically(self.path / JOB, job.to_toml())
 
@@ -59,7 +60,7 @@ class RunFolder:
         return (self.path / CHECKPOINT).exists() or (self.path / PREVIOUS).exists()
 
     def log(self, event: Event) -> None:
-        with self._writing():
+        with self.writing():
             self._events.write(json.dumps(event).encode() + b"\n")
             if event["event"] != "update":  # the many updates go out with their round
                 self._events.flush()
@@ -75,22 +76,22 @@ class RunFolder:
                         yield json.loads(line)
 
     def events_bytes(self) -> int:
-        with self._writing():
+        with self.writing():
             self._events.flush()
         return os.fstat(self._events.fileno()).st_size
 
     def save_checkpoint(self, checkpoint: Checkpoint) -> None:
-        with self._writing():
+        with self.writing():
             os.fsync(self._events.fileno())
             write_checkpoint(self.path / CHECKPOINT, checkpoint, keep_old_as=self.path / PREVIOUS)
 
     def save_frozen(self, frozen: Tensors) -> None:
         """Frozen weights are written once, not with every checkpoint."""
-        with self._writing():
+        with self.writing():
             write_checkpoint(self.path / FROZEN, Checkpoint("", frozen))
 
     def save_preparation(self, preparation: Preparation) -> None:
-        with self._writing():
+        with self.writing():
             write_checkpoint(self.path / PREPARATION, Checkpoint(preparation.model_dump_json(), {}))
 
     def load_preparation(self) -> Preparation:
@@ -126,27 +127,39 @@ class RunFolder:
         return checkpoint
 
     def save_model(self, state: Tensors, preparation: Preparation | None) -> None:
-        with self._writing():
+        with self.writing():
             write_model(self.path / MODEL, state, self._job, preparation)
 
     def save_explanation(self, explanation: dict[str, Any]) -> None:
-        with self._writing():
+        with self.writing():
             write_atomically(self.path / EXPLANATION, json.dumps(explanation) + "\n")
 
     def save_file(self, name: str, content: bytes) -> None:
         """One that the run wrote on another machine."""
-        with self._writing():
+        with self.writing():
             (self.path / name).parent.mkdir(exist_ok=True)
             with replacing(self.path / name) as draft:
                 draft.write_bytes(content)
 
+    def save_tensors(self, name: str, tensors: Tensors) -> None:
+        """Once: the name stands for the content."""
+        if not (path := self.path / name).exists():
+            with self.writing():
+                path.parent.mkdir(mode=0o700, exist_ok=True)
+                with replacing(path, mode=0o600) as draft:
+                    save_file({key: tensor.clone() for key, tensor in tensors.items()}, draft)
+
+    def drop_checkpoints(self) -> None:
+        for name in (CHECKPOINT, PREVIOUS):
+            (self.path / name).unlink(missing_ok=True)
+
     def save_summary(self, summary: dict[str, Any]) -> None:
         """This marks the run as finished."""
-        with self._writing():
+        with self.writing():
             write_atomically(self.path / SUMMARY, json.dumps(summary, indent=2) + "\n")
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def writing(self) -> Iterator[None]:
         try:
             yield
         except (OSError, SafetensorError) as error:

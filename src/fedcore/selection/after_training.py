@@ -52,6 +52,7 @@ class Threshold(Uniform):
 
 @dataclass(kw_only=True)
 class Scheduling(Uniform):
+    reads_reports = True
     modes = ("sync", "semi-async")
 
     most: PositiveInt | None = None  # uploads for each aggregation; by default half of those who finished

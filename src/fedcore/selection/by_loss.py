@@ -24,6 +24,8 @@ from fedcore.selection.site import Site
 class Active(Selector):
     """Active FL: by loss, among the top quarter (Goetz et al. 2019). Where few sites hold a rare class."""
 
+    reads_reports = True
+
     excluded: Share = 0.75
     sharpness: NonNegative = 0.01
     uniform: Share = 0.1
@@ -40,6 +42,8 @@ class Active(Selector):
 @dataclass(kw_only=True)
 class PowerOfChoice(Selector):
     """The highest losses among d drawn by size (Cho et al. 2022). For a fast start, at a worse end."""
+
+    reads_reports = True
 
     d: PositiveInt | None = None  # by default twice the cohort
     loss: Literal["full", "batch", "last"] | None = None  # by default `full` where sites can be asked
@@ -91,6 +95,8 @@ class PowerOfChoice(Selector):
 @dataclass(kw_only=True)
 class Ucb(Selector):
     """UCB-CS: discounted loss, plus a bonus for being unknown (Cho et al. 2020). For a fast, free start."""
+
+    reads_reports = True
 
     gamma: Share = 0.7
 

@@ -62,6 +62,8 @@ class FedCs(WithinDeadline):
 class Tifl(Selector):
     """TiFL: each cohort from one tier of speed (Chai et al. 2020). Shorter rounds, with nobody left out."""
 
+    reads_reports = True
+
     modes = ("sync",)
 
     tiers: PositiveInt = 5

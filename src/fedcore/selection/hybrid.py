@@ -22,7 +22,7 @@ from fedcore.selection.draws import Random
 from fedcore.selection.selector import SELECTORS, Question
 from fedcore.selection.site import Site
 from fedcore.training import LocalRule
-from fedcore.training.loop import train
+from fedcore.training.loop import Minibatches, train
 from fedcore.training.objectives import objective_for
 from fedcore.training.recipe import Recipe
 from fedcore.wire.frames import TensorSpec
@@ -109,9 +109,8 @@ class Hybrid(KnowsLabels, WithinDeadline):
                 objective_for(self.preparation.target),
                 derive_seed(self.job.seed, SERVER, task.round),
             )
-            train(
-                self._model, rows.for_model(self._model), objective, recipe, LocalRule(), seed, lambda: False
-            )
+            descent = Minibatches(self._model, rows.for_model(self._model), objective, recipe, seed)
+            train(descent, recipe, LocalRule(), seed, lambda: False)
         trained = self._binding.dump(allocate_all(layout.moving))
         (_, statistics, counters), start = layout.widen(trained), layout.widen_role(weights, "trainable")
         delta = layout.change(trained, weights)

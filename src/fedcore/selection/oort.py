@@ -26,6 +26,8 @@ MOST_WORK = 11
 class Oort(Selector):
     """By loss and speed, with exploration and a pacer (Lai et al. 2021). For many unequal devices."""
 
+    reads_reports = True
+
     alpha: NonNegative = 2.0  # how hard a site is punished for being slower than is preferred
     cut_off: Share = 0.7
     percentile: NonNegative = 10.0  # of the durations, that is preferred at first

@@ -16,6 +16,8 @@ class Pacer(Selector):
     Waiting updates and tasks in flight do not outlive the server, so groups need not be checkpointed.
     """
 
+    may_choose_none = True
+
     modes = ("semi-async",)
 
     # The server keeps these up to date.

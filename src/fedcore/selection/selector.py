@@ -35,6 +35,8 @@ class Selector(Stateful, ABC):
     modes: ClassVar[tuple[str, ...]] = ("sync", "semi-async", "async")  # in which it has a meaning
     asks: bool = False  # it has questions, which only the built-in loop can answer
     reads_lengths: ClassVar[bool] = False  # then the server puts each update's `length` in the site's metrics
+    reads_reports: ClassVar[bool] = False  # it has no meaning without what sites report of their training
+    may_choose_none: ClassVar[bool] = False
     job: Job
 
     def check(self, job: Job) -> None:

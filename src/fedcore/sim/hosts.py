@@ -9,10 +9,14 @@ from fedcore.attacks import attack_of
 from fedcore.client.memory import State
 from fedcore.client.worker import Member, Order, Outcome, Worker
 from fedcore.data.population import Population
+from fedcore.job import Job
 from fedcore.layout import Tensors
 from fedcore.messages import Task
 from fedcore.pieces import Blame
 from fedcore.preparation import Preparation
+from fedcore.privacy import promise_of
+from fedcore.privacy.budget import Budget
+from fedcore.privacy.discretion import Discretion
 from fedcore.sim.devices import Devices
 
 CACHE_BYTES = 2**30
@@ -24,6 +28,12 @@ class Request(NamedTuple):
     task: Task
     weights: Tensors
     state: State
+
+
+def discretion_for(job: Job, site: str) -> Discretion | None:
+    """Its noise follows from the seed, so every process makes the same one."""
+    promise = promise_of(job)
+    return Discretion(promise, job, site, Budget(), seed=job.seed, measured=True) if promise else None
 
 
 class Hosts:
@@ -48,12 +58,16 @@ class Hosts:
             if share in self._members:
                 self._members.move_to_end(share)
                 return self._members[share]
-            holding = self._population.as_trained(share)
+            holding, discretion = (
+                self._population.as_trained(share),
+                discretion_for(self.worker.job, self._names[share]),
+            )
             member = self.worker.enrol(
                 self._names[share],
-                holding,
+                discretion.divided(holding) if discretion else holding,
                 attacks=share in self._attackers,
                 shares_rows=self._devices.offer(share).shares_rows,
+                discretion=discretion,
             )
             if keep:
                 self._members[share] = member

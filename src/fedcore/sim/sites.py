@@ -3,24 +3,28 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 
 from fedcore.attacks import attack_of
 from fedcore.client.courier import Courier
+from fedcore.client.guard import Guard
 from fedcore.client.memory import Memory, State
 from fedcore.compression.broadcast import Replay
+from fedcore.data import Holding
 from fedcore.data.population import Population
 from fedcore.errors import FedcoreError, Refused
+from fedcore.identity.signing import Throwaways
 from fedcore.layout import Tensors
 from fedcore.messages import Failure, Findings, Goodbye, Message, Ready, Reply, Task, Welcome
 from fedcore.preparation import Preparation
 from fedcore.preparing.findings import Inspector
+from fedcore.privacy import Record
 from fedcore.programs.port import Connected, Disconnected, Received
 from fedcore.selection.candidates import MEGABIT
 from fedcore.sim.backlog import Backlog, Work
 from fedcore.sim.collusion import Collusion
 from fedcore.sim.devices import TIMED, Absences, Devices
-from fedcore.sim.hosts import Hosts, Request
+from fedcore.sim.hosts import Hosts, Request, discretion_for
 from fedcore.sim.port import VirtualPort, size_of
 
 MOST_LOST_ROUNDS = 200
@@ -46,7 +50,8 @@ class VirtualSites:
         self._holding: dict[str, Work | Task] = {}
         self._memories: dict[str, Memory] = defaultdict(Memory)
         self._couriers: dict[str, Courier] = {}
-        self._inspectors: dict[int, Inspector] = {}
+        self._guards: dict[str, Guard] = {}
+        self._surveyed: dict[int, tuple[Holding, Inspector]] = {}
         self._rows = [0] * len(names)
         self._offline: dict[str, None] = {}
         self._is_over = False
@@ -78,15 +83,15 @@ class VirtualSites:
         self._port.arrived.append(Received(site, message, tensors or {}))
 
     def _answer_welcome(self, share: int, welcome: Welcome) -> Findings | Ready:
+        guard = self._guard(self._names[share], welcome.run)
         if welcome.question:
-            if share not in self._inspectors:
-                self._inspectors[share] = Inspector(self._population.as_trained(share), self._job)
-            inspector = self._inspectors[share]
-            return Findings(
-                number=welcome.number, findings=inspector.answer(welcome.question, welcome.preparation)
-            )
+            if share not in self._surveyed:
+                holding = guard.divided(self._population.as_trained(share))
+                self._surveyed[share] = holding, Inspector(holding, self._job)
+            holding, inspector = self._surveyed[share]
+            return guard.findings(welcome, holding, lambda: inspector)
         assert welcome.preparation
-        self._inspectors.pop(share, None)
+        self._surveyed.pop(share, None)
         if not self._backlog:
             self._open(welcome.preparation)
         self._joins += 1
@@ -94,7 +99,27 @@ class VirtualSites:
             self._start_absences()
         known = self._population.training_rows(share)
         examples = self._rows[share] = len(self._hosts.member(share).train) if known is None else known
-        return self._ready.model_copy(update={"examples": examples, **vars(self._devices.offer(share))})
+        if guard.discretion and isinstance(guard.discretion.promise, Record):
+            guard.divided(self._population.as_trained(share))  # which settles the count that it gives
+        told = {
+            "examples": guard.claimed(examples),
+            "spent": guard.is_spent,
+            "certificate": guard.certificate,
+        }
+        return self._ready.model_copy(update=told | vars(self._devices.offer(share)))
+
+    @cached_property
+    def identities(self) -> Throwaways:
+        return Throwaways()
+
+    def _guard(self, site: str, run: str) -> Guard:
+        job = self._job
+        guard = self._guards.get(site) or Guard(
+            job, run, cache(lambda: self.identities(site)), discretion_for(job, site)
+        )
+        if guard.is_private or job.ledger:
+            self._guards[site] = guard
+        return guard
 
     def _open(self, preparation: Preparation) -> None:
         self._hosts = Hosts(self._population, self._names, preparation)
@@ -111,9 +136,9 @@ class VirtualSites:
         self._abandon(site)
         if task.kind == "finish":
             return self._say(site, Goodbye())
-        if task.kind == "fetch":
-            return self._upload(site, task, *self._courier(site, task).fetch(task))
-        weights = self._courier(site, task).unpack(task, weights)
+        weights = (courier := self._courier(site, task)).unpack(task, weights)
+        if response := courier.intercepted(task, weights):
+            return self._upload(site, task, *response)
         if task.kind == "evaluate":
             self._end_absences()
         share, seconds, training, rows = self._shares[site], 0.0, 0.0, 0
@@ -151,6 +176,7 @@ class VirtualSites:
                 Memory(),
                 lambda: hosts.worker.class_counts(hosts.member(share)),
                 self._replay,
+                self._guards.get(site),
             )
             if not self._transfer.is_plain or task.threshold == math.inf:
                 self._couriers[site] = courier

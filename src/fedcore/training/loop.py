@@ -1,7 +1,8 @@
 """The one local training loop."""
 
 import math
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -13,17 +14,53 @@ from fedcore.training.optimizers import OPTIMIZERS
 from fedcore.training.recipe import Effort, Recipe
 
 
-def train(
-    model: nn.Module,
-    rows: Rows,
-    objective: Objective,
-    recipe: Recipe,
-    rule: LocalRule,
-    seed: int,
-    stop: Callable[[], bool],
-) -> Effort:
+class Descent(ABC):
+    """Yields the gradients of each step, as the model is then."""
+
+    def __init__(self, model: nn.Module, rows: Rows, objective: Objective) -> None:
+        self.model, self.rows, self.objective = model, rows, objective
+        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[Sequence[Tensor]]: ...
+
+    def effort(self) -> Effort:
+        return Effort(0, math.nan, math.nan, math.nan, math.nan)
+
+
+class Minibatches(Descent):
+    def __init__(self, model: nn.Module, rows: Rows, objective: Objective, recipe: Recipe, seed: int) -> None:
+        super().__init__(model, rows, objective)
+        self._recipe, self._seed = recipe, seed
+        self._total, self._squares, self._peak = torch.zeros(3, device=rows.labels.device)
+        self._seen, self._first = 0, 0.0
+
+    def __iter__(self) -> Iterator[Sequence[Tensor]]:
+        rows, usual = self.rows, min(len(self.rows), self._recipe.batch_size)
+        norms = [m for m in self.model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+        for norm in norms if usual == 1 else ():  # one row has no variance, so use the running one
+            norm.eval()
+        for batch in _batches(len(rows), self._recipe, self._seed, avoid_lone_row=bool(norms)):
+            outputs, labels = rows.outputs(self.model, batch).float(), rows.labels[batch]
+            loss = self.objective.loss(outputs, labels)
+            found = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+            with torch.no_grad():
+                self._total.add_(loss, alpha=len(batch))
+                self._squares.add_(self.objective.squared_losses(outputs, labels))
+                self._peak = self._peak.maximum(loss * (len(batch) / usual))
+            self._first = self._first if self._seen else loss.item()
+            self._seen += len(batch)
+            yield found
+
+    def effort(self) -> Effort:
+        rows = max(self._seen, 1)
+        mean, rms = float(self._total) / rows, math.sqrt(self._squares / rows)
+        return Effort(self._seen, mean, rms, self._first, float(self._peak))
+
+
+def train(descent: Descent, recipe: Recipe, rule: LocalRule, seed: int, stop: Callable[[], bool]) -> Effort:
     """Train in place until done, or until `stop()` after a step."""
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    parameters = descent.parameters
     # Half-precision weights are stepped in float32, where small steps and Adam's epsilon do not vanish.
     weights = [p.detach().to(torch.promote_types(p.dtype, torch.float32)) for p in parameters]
     halves = [(p, weight) for p, weight in zip(parameters, weights, strict=True) if p.dtype != weight.dtype]
@@ -32,18 +69,8 @@ def train(
     pull = rule.pull(weights)
 
     torch.manual_seed(seed)  # for dropout
-    model.train()
-    norms = [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
-    if min(len(rows), recipe.batch_size) == 1:  # one row has no variance, so use the running one
-        for norm in norms:
-            norm.eval()
-
-    total, squares, peak = torch.zeros(3, device=rows.labels.device)
-    seen, first = 0, 0.0
-    for batch in _batches(len(rows), recipe, seed, avoid_lone_row=bool(norms)):
-        outputs, labels = rows.outputs(model, batch).float(), rows.labels[batch]
-        loss = objective.loss(outputs, labels)
-        found = torch.autograd.grad(loss, parameters, materialize_grads=True)
+    descent.model.train()
+    for found in descent:
         with torch.no_grad():
             gradients = [g.to_dense().to(w.dtype).contiguous() for g, w in zip(found, weights, strict=True)]
             for gradient, weight in zip(gradients, weights, strict=True):
@@ -57,14 +84,9 @@ def train(
             step(gradients)
             for parameter, weight in halves:
                 parameter.copy_(weight)
-            total.add_(loss, alpha=len(batch))
-            squares.add_(objective.squared_losses(outputs, labels))
-            peak = peak.maximum(loss * (len(batch) / min(len(rows), recipe.batch_size)))
-        first = first if seen else loss.item()
-        seen += len(batch)
         if stop():
             break
-    return Effort(seen, float(total) / max(seen, 1), math.sqrt(squares / max(seen, 1)), first, float(peak))
+    return descent.effort()
 
 
 def shuffles(count: int, epochs: float, seed: int) -> Iterator[Tensor]:

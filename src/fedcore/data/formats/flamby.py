@@ -10,7 +10,7 @@ from fedcore.data.formats.files import files_like, one_file_like
 from fedcore.data.samples import Samples
 from fedcore.errors import BadData
 from fedcore.job import Job
-from fedcore.preparation import Preparation
+from fedcore.preparation import FLAG_SCALE, Feature, InputSpec, Preparation, Target
 from fedcore.tables import Column, Reading, Table
 
 HEART_COLUMNS = (
@@ -18,6 +18,16 @@ HEART_COLUMNS = (
     *("thalach", "exang", "oldpeak", "slope", "ca", "thal", "num"),
 )
 TRAIN_SHARE = 0.66
+# Round figures for cardiac patients, as a centre and a spread. None is computed from the files.
+USUAL = {"age": (55, 10), "chol": (220, 100), "oldpeak": (1, 1), "thalach": (140, 25), "trestbps": (130, 20)}
+CODES = {"cp": "1234", "restecg": "012"}
+
+
+def _from_the_code_book(name: str) -> Feature:
+    if codes := CODES.get(name):
+        return Feature(name=name, kind="category", levels=tuple(codes), shares=(1 / len(codes),) * len(codes))
+    center, scale = USUAL.get(name, (0.5, FLAG_SCALE))
+    return Feature(name=name, kind="number", center=center, scale=scale)
 
 
 @DATASETS.register("heart")
@@ -25,7 +35,13 @@ class Heart(Dataset):
     """Fed-Heart-Disease: the four processed.*.data files of UCI's Heart Disease."""
 
     targets = ("disease",)
-    categories = ("cp", "restecg")
+    categories = tuple(CODES)
+    public = Preparation(
+        format="heart",
+        inputs=InputSpec(),
+        target=Target(name="disease", task="classification", classes=("0", "1")),
+        features=tuple(map(_from_the_code_book, sorted(HEART_COLUMNS[:10]))),
+    )
 
     def read(self, path: Path, reading: Reading, job: Job) -> Parts:
         files = files_like(path, "processed.*.data")

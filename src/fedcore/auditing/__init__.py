@@ -1,0 +1,1 @@
+"""Checking a ledger, with nothing of the server's but its folder."""
