@@ -33,12 +33,12 @@ def checked_round(output, workload):
     return median_round(result["ends"])
 
 
-def run_fedcore(name):
+def run_fedcore(name, *options):
     workload = WORKLOADS[name]
     with staged() as stage:
         stage.certify(range(1, workload.clients + 1))
         server = stage.serve(
-            "--model", "external", "--clients", workload.clients, "--rounds", workload.rounds
+            "--model", "external", "--clients", workload.clients, "--rounds", workload.rounds, *options
         )
         clients = [
             stage.start(sys.executable, HERE / "fedcore_clients.py", name, process, stage.port, "certs")

@@ -35,6 +35,9 @@ WORKLOADS = {
     # Shapes that nothing was tuned on.
     "tensors": Workload([(32, 32)] * 2000, clients=10, processes=2, rounds=10),
     "tiny": Workload([(64, 10), (10,)], clients=4, processes=4, rounds=200),
+    # For privacy.py.
+    "million": Workload([(1_000_000,)], clients=10, processes=2, rounds=20),
+    "many-briefly": Workload([(100_000,)], clients=100, processes=2, rounds=7),
     # For scale.py.
     "crowd-500": Workload([(1000,)], clients=500, processes=5, rounds=6),
     "crowd-5000": Workload([(1000,)], clients=5000, processes=5, rounds=6),

@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 
 import fedcore
 from fedcore.identity import authority
+from fedcore.text import flag
 
 WAIT = 90
 
@@ -192,7 +193,7 @@ class Federation:
 
     def run_through_a_kill(self, options):
         """The server and one site die as the fifth round ends, and the same commands finish the run."""
-        flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
+        flags = [flag(key) if value is True else f"{flag(key)}={value}" for key, value in options.items()]
         authority.provide_local(self.certs, ids := [str(n + 1) for n in range(options["clients"])], hosts=[])
         self.serve(*flags, entry=dying_in_round_five)
         sites = list(map(self.join, ids))

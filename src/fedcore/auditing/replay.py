@@ -16,12 +16,13 @@ from fedcore.compression.transfer import Transfer
 from fedcore.errors import BadUpdate
 from fedcore.job import Job
 from fedcore.layout import Tensors, Weights, sha256
-from fedcore.ledger.entries import KEPT, LEDGER, Entry
+from fedcore.ledger.entries import KEPT, Entry
 from fedcore.messages import Reply, Task
 from fedcore.pieces import names_a_file
 from fedcore.programs.folding import Contribution, Folding
 from fedcore.programs.global_model import GlobalModel
 from fedcore.programs.plan import make_plan
+from fedcore.runs.claim import LEDGER
 from fedcore.selection import Selector
 
 ROUNDING = 1e-5  # of a model's largest weight: sums come out differently on other processors

@@ -14,8 +14,8 @@ from fedcore.identity.credentials import AUTHORITY, SERVER, credential_files
 from fedcore.identity.signing import Authority
 from fedcore.job import Job
 from fedcore.layout import Layout, Tensors, allocate_all, sha256
-from fedcore.ledger.entries import KEPT, LEDGER, WITNESS
-from fedcore.runs.claim import MODEL, SUMMARY
+from fedcore.ledger.entries import KEPT, WITNESS
+from fedcore.runs.claim import LEDGER, MODEL, SUMMARY
 from fedcore.runs.model_file import read_model
 from fedcore.text import listing, plural, sites_named
 

@@ -12,7 +12,6 @@ from fedcore.layout import Tensors, sha256
 from fedcore.messages import Reply
 
 FORMAT = 1
-LEDGER = "ledger.jsonl"
 WITNESS = "witness.jsonl"
 KEPT = "updates"
 
@@ -20,7 +19,7 @@ Entry = dict[str, Any]
 
 
 def line_of(entry: Mapping[str, Any]) -> bytes:
-    return orjson.dumps(entry)
+    return orjson.dumps(entry, default=lambda number: number.item())  # a rule may give NumPy's or torch's
 
 
 def hash_of(line: bytes) -> str:

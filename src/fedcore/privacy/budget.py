@@ -51,7 +51,10 @@ class SiteBudget(Budget):
         super().__init__()
         self.path, self._run = path, run
         runs = self._read()
-        self.account = runs.pop(run, self.account | {"epsilon": epsilon, "delta": delta})
+        # A server that is stopped before it has begun comes back as another run, which takes this account over.
+        unused = (name for name, own in runs.items() if _is_unused(own, epsilon, delta))
+        self._former = run if run in runs else next(unused, run)
+        self.account = runs.pop(self._former, self.account | {"epsilon": epsilon, "delta": delta})
         self.spent_elsewhere: float = sum(account["epsilon"] for account in runs.values())
 
     def _read(self) -> dict[str, Account]:
@@ -73,8 +76,14 @@ class SiteBudget(Budget):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(self.path.with_name(f".{self.path.name}.lock")):
                 runs = self._read()
-                self.account = runs.setdefault(self._run, self.account)
+                self.account = runs[self._run] = runs.get(self._run) or runs.pop(self._former, self.account)
                 yield
                 write_atomically(self.path, json.dumps({"format": FORMAT, "runs": runs}) + "\n", mode=0o600)
         except OSError as error:
             raise FedcoreError(f"Cannot write {self.path}: {error.strerror}. Choose another --out.") from None
+
+
+def _is_unused(account: Account, epsilon: float, delta: float) -> bool:
+    """It has told only its count of rows, which is then told the same way again."""
+    is_alike = (account["epsilon"], account["delta"], account["turns"]) == (epsilon, delta, 0)
+    return is_alike and account["told"].keys() <= {"split", "rows"}

@@ -15,9 +15,8 @@ from fedcore.keystream import Keystream
 from fedcore.layout import Layout, Tensors, is_finite
 from fedcore.messages import Reply, Task
 from fedcore.preparation import Levels, Outline, Preparation, Question, Sums
-from fedcore.privacy.accounting import exact_multiplier
 from fedcore.privacy.budget import Budget
-from fedcore.privacy.promises import COUNT_SHARE, Promise, Record
+from fedcore.privacy.promises import COUNT_SHARE, SCORES_SHARE, Promise, Record
 from fedcore.privacy.survey import PrivateInspector
 from fedcore.text import listing
 
@@ -111,10 +110,10 @@ class Discretion:
         return self.promise.released(self._job, delta, self.noise("update", task.turn))
 
     def scores(self, sums: Tensors) -> Tensors:
-        """No test row is ever trained on, so these sums have the whole budget."""
         if self.measured:
             return sums
-        deviation = exact_multiplier(self.promise.epsilon, self.promise.delta)
+        assert isinstance(self.promise, Record)
+        deviation = self.promise.side_multiplier(SCORES_SHARE)
         noisy = sums["tally"] + deviation * self.noise("scores").normal(2)
         return {"tally": torch.tensor(self._budget.once("scores", noisy.tolist), dtype=torch.float64)}
 

@@ -21,7 +21,7 @@ from fedcore.privacy.accounting import Rdp, exact_multiplier, gaussian, multipli
 from fedcore.training.recipe import batch_size
 
 # A release besides training gets the noise that it would need for this share of epsilon, were it alone.
-COUNT_SHARE, LEVELS_SHARE, SUMS_SHARE = 0.2, 0.4, 0.25
+COUNT_SHARE, SCORES_SHARE, LEVELS_SHARE, SUMS_SHARE = 0.2, 0.2, 0.4, 0.25
 
 Sampling = Literal["poisson", "fixed"]
 
@@ -187,7 +187,7 @@ class Record(Promise):
     def steps(self, job: Job, rows: int, task: Task) -> Steps:
         """`rows` is the noisy count, so that nothing here depends on the true one."""
         batches = max(1, round(rows / batch_size(job, rows)))
-        shares = (COUNT_SHARE,) if job.has_public_encoding else (COUNT_SHARE, LEVELS_SHARE, SUMS_SHARE)
+        shares = (COUNT_SHARE, SCORES_SHARE) + (() if job.has_public_encoding else (LEVELS_SHARE, SUMS_SHARE))
         multiplier = _sgd_multiplier(self, batches, self.turns_in(job) * job.epochs * batches, shares)
         clip = self.clip * self.shrinkage(task.round)
         return Steps(

@@ -5,6 +5,7 @@ noisy sums within that range then give its centre and scale.
 """
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -22,8 +23,9 @@ from fedcore.preparing.encoding import column_of
 from fedcore.preparing.findings import MOST_LEVELS, Inspector
 from fedcore.preparing.moments import signed_log
 from fedcore.privacy.promises import LEVELS_SHARE, SUMS_SHARE, Record
-from fedcore.tables import Column
+from fedcore.tables import Column, value_key
 from fedcore.tables.column import Floats
+from fedcore.tables.spelling import tidy
 
 MOMENTS = 3  # how many values there are, their sum and their squares, with the range as -1 to 1
 LOGARITHM_BEYOND = 2**8  # the ratio of a range's largest level to its smallest
@@ -104,11 +106,13 @@ class PrivateInspector(Inspector):
 
 
 def _tally(column: Column, kind: str) -> tuple[Sequence[str], Floats]:
-    """A value goes by its key, since its spelling may be one row's."""
-    if kind == "category":
-        found = column.levels()
-        counts = np.bincount(found.codes[found.codes >= 0], minlength=len(found.keys))
-        return [found.keys[code] for code in np.flatnonzero(counts)], counts[counts > 0].astype(float)
+    if kind == "category":  # each spelling by itself, since which is commonest may turn on one row
+        places, spellings = column.spelt()
+        used, counts = np.unique(places[column.levels().codes >= 0], return_counts=True)
+        by_spelling = Counter[str]()
+        for place, count in zip(used.tolist(), counts.tolist(), strict=True):
+            by_spelling[tidy(spellings[place])] += count
+        return list(by_spelling), np.array(list(by_spelling.values()), float)
     values = column.numbers("date" if kind == "date" else "number")
     mantissas, exponents = np.frexp(values[~np.isnan(values)].astype(np.float64))
     powers, counts = np.unique(np.ldexp(np.sign(mantissas), exponents - 1) + 0.0, return_counts=True)
@@ -129,7 +133,7 @@ class PrivateSurvey(scaling.Survey):
         self, found: Mapping[str, Levels], draft: Preparation, job: Job, remarks: list[str]
     ) -> Preparation:
         classes = sorted({name for own in found.values() for name in own.classes})
-        if len(classes) < (2 if draft.target.task == "classification" else 1):
+        if len(set(map(value_key, classes))) < (2 if draft.target.task == "classification" else 1):
             raise Refused(f"The values of '{draft.target.name}' cannot be found: {RARE}. {ADVICE}")
         empty = {f.name: RARE for n, f in enumerate(draft.features) if not _any_level(found, n)}
         agreed = levels.with_levels(found, draft, job, [])

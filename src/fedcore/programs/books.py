@@ -9,9 +9,10 @@ from fedcore.identity.signing import Identity, der
 from fedcore.job import Job
 from fedcore.layout import Tensors, sha256
 from fedcore.ledger.chain import Chain
-from fedcore.ledger.entries import FORMAT, KEPT, LEDGER, Entry, as_text, claim_of, claimed
+from fedcore.ledger.entries import FORMAT, KEPT, Entry, as_text, claim_of, claimed
 from fedcore.messages import Head, Reply, Task
 from fedcore.programs.global_model import GlobalModel
+from fedcore.runs.claim import LEDGER
 from fedcore.runs.folder import RunFolder
 
 COPIED = frozenset({"refused", "left", "rejected", "late", "quarantined", "released"})

@@ -10,10 +10,10 @@ from fedcore.errors import FedcoreError, Refused
 from fedcore.files import write_atomically
 from fedcore.privacy.accounting import epsilon_of
 from fedcore.privacy.central import NoisyMean
+from fedcore.runs.claim import BUDGET
 from fedcore.runs.folder import RunFolder
 
 FORMAT = 1
-BUDGET = "budget.jsonl"
 EVERYONE = ""  # a secret cohort's release is charged to all
 
 

@@ -23,6 +23,8 @@ REPORT = "report.html"
 FIGURES = "figures"
 MODEL = "model.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
+LEDGER = "ledger.jsonl"
+BUDGET = "budget.jsonl"
 LOCK = ".lock"
 
 
@@ -52,7 +54,9 @@ def objection(job: Job, path: Path, *, fresh: bool = False) -> str | None:
     if fresh and any(path.glob("checkpoint*")):
         return "holds an unfinished run over the network"
     if not (path / JOB).exists() or not (path / EVENTS).exists():
-        foreign = [name for name in (JOB, EVENTS, MODEL, CHECKPOINT) if _has_content(path / name)]
+        foreign = [
+            name for name in (JOB, EVENTS, MODEL, CHECKPOINT, LEDGER, BUDGET) if _has_content(path / name)
+        ]
         return f"already has a {foreign[0]}" if foreign else None
     try:
         theirs = make_job(read_job_file(path / JOB))

@@ -16,7 +16,18 @@ from fedcore.job import Job
 from fedcore.layout import Tensors
 from fedcore.preparation import Preparation
 from fedcore.runs.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
-from fedcore.runs.claim import CHECKPOINT, EVENTS, EXPLANATION, JOB, LOCK, MODEL, SUMMARY, claim
+from fedcore.runs.claim import (
+    BUDGET,
+    CHECKPOINT,
+    EVENTS,
+    EXPLANATION,
+    JOB,
+    LEDGER,
+    LOCK,
+    MODEL,
+    SUMMARY,
+    claim,
+)
 from fedcore.runs.model_file import write_model
 
 EVENTS_FORMAT = 1
@@ -46,7 +57,7 @@ class RunFolder:
             self._events.close()
         is_void = not (self.resumable or (self.path / MODEL).exists())
         if is_void:  # it never started, so leave nothing in a later job's way
-            for name in (JOB, EVENTS):
+            for name in (JOB, EVENTS, LEDGER, BUDGET):
                 (self.path / name).unlink(missing_ok=True)
         self._lock.release()
         if is_void:

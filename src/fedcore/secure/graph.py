@@ -1,5 +1,6 @@
 """Who shares masks with whom. In a large group each site has only some neighbours (Bell et al. 2020)."""
 
+import math
 import secrets
 from collections.abc import Sequence
 from functools import lru_cache
@@ -21,7 +22,7 @@ def degree(size: int, minimum: int) -> int:
 
         for count in range(2, size - 1, 2):
             too_few = hypergeom.cdf(
-                threshold_for(count, minimum) - 1, size - 1, size - int(LOSS * size), count
+                threshold_for(count, minimum) - 1, size - 1, size - math.ceil(LOSS * size), count
             )
             if size * too_few < FAILURE:
                 return count
