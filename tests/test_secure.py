@@ -12,13 +12,14 @@ import numpy as np
 import pandas
 import pytest
 import torch
+from cryptography.hazmat.primitives.asymmetric import rsa
 from federation import WAIT, Vector, adding, dying_in_round_five, in_thread, until
 from scipy import stats
 
 import fedcore
 from fedcore.errors import BadUpdate
-from fedcore.identity import authority
-from fedcore.identity.signing import Throwaways
+from fedcore.identity import authority, certificates
+from fedcore.identity.signing import Authority, Identity, Throwaways
 from fedcore.messages import PHASES, Step
 from fedcore.secure import graph, shamir
 from fedcore.secure.masker import Masker
@@ -317,3 +318,14 @@ def test_hospitals_sum_their_tables_securely_through_a_crash(fed):
     assert fed.summary["accuracy"] > 0.8 and fed.summary["updates"] == 24
     assert "sums over 3 or more sites" in fed.server.log
     assert "sites a, b" in fed.command("audit", "run", "--witness=runs", "--certs=certs").ends().output
+
+
+@pytest.mark.parametrize("new_key", [certificates.new_key, lambda: rsa.generate_private_key(65537, 2048)])
+def test_an_organisations_own_keys_sign_too(new_key):
+    issuer, key = certificates.make_authority(issuer_key := new_key(), "Study", 1), new_key()
+    leaf = certificates.make_leaf(issuer, issuer_key, "north", key.public_key(), 1)
+    own = Identity("north", key, leaf, Authority([issuer]))
+    own.authority.verify_site("north", own.der, b"this", own.sign(b"this"))
+    for site, content in (("south", b"this"), ("north", b"that")):
+        with pytest.raises(BadUpdate):
+            own.authority.verify_site(site, own.der, content, own.sign(b"this"))

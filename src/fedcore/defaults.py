@@ -37,7 +37,7 @@ def suited_to(data_format: str, mode: str, aggregator: str) -> dict[str, Any]:
     return DEFAULTS[data_format] | {
         "per_round": 40,
         "rounds": 100,
-        "lr": 0.2 if _is_fair(aggregator) else 0.12,
+        "lr": 0.15 if _is_fair(aggregator) else 0.12,
     }
 
 
@@ -103,10 +103,13 @@ def server_step_for(
         return "mix"
     if "lr_decay" not in DEFAULTS[data_format] or momentum <= 0:
         return "sgd"
+    gentler = ["lr=4"] * (data_format == "femnist" and _is_fair(aggregator))  # its 40 at once would oscillate
     if mode == "async":  # as long a memory, counted in updates, as in semi-async
-        return f"qhm:momentum={1 - 0.02 / usual_buffer(per_round):.4g}"
+        return "qhm:" + ",".join([*gentler, f"momentum={1 - 0.02 / usual_buffer(per_round):.4g}"])
+    if mode == "semi-async":
+        return ":".join(["qhm", *gentler])
     # What a codec holds back comes late, and plain momentum then oscillates.
-    return f"sgd:momentum={momentum}" + ",nesterov=true" * bool(codec) if mode == "sync" else "qhm"
+    return f"sgd:momentum={momentum}" + ",nesterov=true" * bool(codec)
 
 
 def split_data(spec: str) -> tuple[str, str]:

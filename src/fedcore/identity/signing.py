@@ -89,7 +89,9 @@ class Authority:
                 return certificate.public_key()
         except (ValueError, UnsupportedAlgorithm, Refused):
             pass
-        raise BadUpdate(f"a certificate is not one that the sites' authority gave to site {site}")
+        raise BadUpdate(
+            f"site {site}'s certificate is not for a site of that name, or its issuer is not in ca.crt"
+        )
 
 
 class Identity:

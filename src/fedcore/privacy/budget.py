@@ -51,7 +51,7 @@ class SiteBudget(Budget):
         super().__init__()
         self.path, self._run = path, run
         runs = self._read()
-        # A server that is stopped before it has begun comes back as another run, which takes this account over.
+        # A server that is stopped before it begins comes back as another run, which takes the account over.
         unused = (name for name, own in runs.items() if _is_unused(own, epsilon, delta))
         self._former = run if run in runs else next(unused, run)
         self.account = runs.pop(self._former, self.account | {"epsilon": epsilon, "delta": delta})
