@@ -67,8 +67,7 @@ def main(workload, shares, threshold):
     for node in range(1, workload.clients + 1):
         context.client_manager.register(SimpleNamespace(cid=str(node), node_id=node))
     zeros = flwr.common.ndarrays_to_parameters([np.zeros(shape, np.float32) for shape in workload.shapes])
-    records = context.state.array_records
-    records[constant.MAIN_PARAMS_RECORD] = recorddict_compat.parameters_to_arrayrecord(zeros, True)
+    context.state[constant.MAIN_PARAMS_RECORD] = recorddict_compat.parameters_to_arrayrecord(zeros, True)
     for number in range(1, ROUNDS + 1):
         context.state.config_records[constant.MAIN_CONFIGS_RECORD] = ConfigRecord(
             {constant.Key.CURRENT_ROUND: number}
@@ -76,7 +75,7 @@ def main(workload, shares, threshold):
         began = time.monotonic()
         SecAggPlusWorkflow(shares, threshold)(grid, context)
         seconds.append(time.monotonic() - began)
-    mean = float(records[constant.MAIN_PARAMS_RECORD].to_numpy_ndarrays()[0].mean())
+    mean = float(context.state[constant.MAIN_PARAMS_RECORD].to_numpy_ndarrays()[0].mean())
     print(json.dumps({"seconds": min(seconds), "step": mean / ROUNDS}))
 
 
