@@ -52,10 +52,13 @@ def heart(folder, seeds):
 
 def accuracy(folder, seeds):
     femnist = {"data": f"femnist:{folder}/femnist", "model": "mlp:hidden=64"}
+    loans = {"data": f"{folder}/tabular/loans_full_schema.csv.gz", "target": "interest_rate", "clients": 4}
+    loans |= {"drop": ["grade", "sub_grade"], "partition": "iid"}
     synthetic = {"data": "synthetic:alpha=0,beta=0", "clients": 10_000, "per_round": 200, "rounds": 50}
     sets = {
         "Digits, 10 sites": ({}, ["record", "central", "local"]),
         "CICIDS2017": ({"data": f"cicids:{folder}/cicids2017/native"}, ["record"]),
+        "Loans, 4 sites, R²": (loans, ["record"]),
         "FEMNIST, 30 of 300": (femnist | {"per_round": 30, "rounds": 100}, ["central"]),
         "Synthetic, 200 of 10,000": (synthetic, ["central", "local"]),
     }
@@ -67,7 +70,7 @@ def accuracy(folder, seeds):
             runs = kind in (None, *tried) and simulated(
                 **options, dp=kind and f"{kind}:epsilon=8", seeds=min(seeds, 2)
             )
-            row.append(f"{statistics.fmean(run['accuracy'] for run in runs.summaries):.3f}" if runs else "")
+            row.append(f"{statistics.fmean(run[run['score']] for run in runs.summaries):.3f}" if runs else "")
         yield row
 
 

@@ -26,13 +26,13 @@ from fedcore.job import make_job
 from fedcore.keystream import Keystream
 from fedcore.layout import Weights
 from fedcore.messages import Task
-from fedcore.preparation import Target
+from fedcore.preparation import InputSpec, Preparation, Target
 from fedcore.privacy import accounting, promise_of
 from fedcore.privacy.accounting import epsilon_of, exact_multiplier
 from fedcore.privacy.budget import SiteBudget
 from fedcore.privacy.central import NoisyMean
 from fedcore.privacy.promises import Central, Scheme, Steps
-from fedcore.privacy.sgd import PrivateDescent, with_row_gradients
+from fedcore.privacy.sgd import PrivateDescent, RowGradients
 from fedcore.programs.plan import make_plan
 from fedcore.selection import Candidates, Site
 from fedcore.training.objectives import objective_for
@@ -165,7 +165,10 @@ def test_secret_cohorts_leave_no_trace_and_an_empty_one_gets_noise(fed):
     assert not any(summary[key] for key in ("per_client", "updates", "bytes_up", "participation"))
     assert {*map(tuple, fed.events("round"))} == {("event", "round", "lr")} and not fed.events("update")
     assert (fed.run / "budget.jsonl").read_text().splitlines()[1:] == ['[""]'] * 12
-    assert not list(fed.run.glob("checkpoint.safe*")) and "epsilon" in (fed.run / "report.html").read_text()
+    assert (
+        not list(fed.run.glob("checkpoint.safe*"))
+        and "Each site is hidden from all but the server" in (fed.run / "report.html").read_text()
+    )
 
 
 @pytest.mark.parametrize(
@@ -277,9 +280,11 @@ def test_a_site_refuses_a_job_below_its_floor_before_telling_anything(fed, floor
         site.result(WAIT)
 
 
-def test_dp_sgd_clips_each_rows_gradient_and_adds_the_stated_noise():
+@pytest.mark.parametrize("reuses_a_layer", [False, True])
+def test_dp_sgd_clips_each_rows_gradient_and_adds_the_stated_noise(reuses_a_layer):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(60, 300), nn.LayerNorm(300), nn.Tanh(), nn.Linear(300, 3))
+    first = [nn.Linear(60, 60)] * (1 + reuses_a_layer)
+    model = nn.Sequential(*first, nn.Linear(60, 300), nn.LayerNorm(300), nn.Tanh(), nn.Linear(300, 3))
     rows = Rows(torch.randn(12, 60) * torch.logspace(-2, 1, 12)[:, None], torch.arange(12) % 3)
     objective, by_row = objective_for(Target(name="y", task="classification", classes=tuple("abc"))), []
     for inputs, label in zip(rows.inputs, rows.labels, strict=True):
@@ -287,10 +292,12 @@ def test_dp_sgd_clips_each_rows_gradient_and_adds_the_stated_noise():
         by_row.append(nn.utils.parameters_to_vector(torch.autograd.grad(loss, list(model.parameters()))))
     clip = float(torch.stack(by_row).norm(dim=1).median())
     clipped = torch.stack([own * min(1, clip / own.norm()) for own in by_row]).double()
-    with_row_gradients(model)
+    taking = RowGradients(
+        model, Preparation(format="", inputs=InputSpec(kind="vectors", shape=(60,)), target=objective.target)
+    )
 
     def gradients(*steps):
-        descent = PrivateDescent(model, rows, objective, Steps(*steps, clip), Keystream.of(0))
+        descent = PrivateDescent(model, rows, objective, taking, Steps(*steps, clip), Keystream.of(0))
         return torch.stack([torch.cat([part.flatten() for part in parts]) for parts in descent])
 
     torch.testing.assert_close(gradients(1, 1, 10, 0)[0], clipped.sum(0) / 10, atol=1e-5, rtol=1e-4)
@@ -298,6 +305,8 @@ def test_dp_sgd_clips_each_rows_gradient_and_adds_the_stated_noise():
     taken = torch.linalg.lstsq(clipped.T, gradients(200, 0.25, 1, 0).T).solution.round()
     assert taken.mean() == pytest.approx(0.25, abs=0.03)
     assert taken.sum(0).var() == pytest.approx(12 * 0.25 * 0.75, rel=0.3)  # by coin, not of a fixed size
+    rows.inputs[0] = math.inf
+    torch.testing.assert_close(gradients(1, 1, 1, 0)[0], clipped[1:].sum(0), atol=1e-4, rtol=1e-4)
 
 
 def test_training_the_count_and_the_survey_add_up_to_epsilon():
@@ -414,15 +423,26 @@ MODELS = """
 from torch import nn
 def normed(inputs, outputs):
     return nn.Sequential(nn.Flatten(), nn.BatchNorm1d(64), nn.Linear(64, 10))
+class Outer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(64, 10)
+    def forward(self, x):
+        return self.layer(x.flatten(1)) + x.flatten(1) @ self.layer.weight.T
+def bypassing(inputs, outputs):
+    return Outer()
 def mixing(inputs, outputs):
     return nn.Sequential(nn.Flatten(), nn.BatchNorm1d(64, track_running_stats=False), nn.Linear(64, 10))
 """
 
 
-@pytest.mark.parametrize(("dp", "model"), [("central", "normed"), ("record", "normed"), ("record", "mixing")])
+@pytest.mark.parametrize(
+    ("dp", "model"),
+    [("central", "normed"), ("record", "normed"), ("record", "mixing"), ("record", "bypassing")],
+)
 def test_a_model_that_would_leak_is_refused(simulate, dp, model):
     Path("models.py").write_text(MODELS)
-    with pytest.raises(Refused, match="GroupNorm"):
+    with pytest.raises(Refused, match="through its layer" if model == "bypassing" else "GroupNorm"):
         simulate(dp=f"{dp}:epsilon=8", model=f"models.py:{model}")
 
 
@@ -452,7 +472,10 @@ SECURE, CENTRAL, RECORD = (
             for own in ({"mode": "async"}, {"quorum": 1}, {"clients": 2}, {"keep_updates": True})
         ],
         *[(CENTRAL, {"aggregator": rule}) for rule in ("trimmed-mean", "dvw", "ca2fl")],
-        *[(CENTRAL, own) for own in ({"ledger": True}, {"codec": "sketch"}, {"split": "layerwise"})],
+        *[
+            (CENTRAL, own)
+            for own in ({"ledger": True}, {"method": "iflf"}, {"codec": "sketch"}, {"split": "layerwise"})
+        ],
         *[(RECORD, own) for own in ({"aggregator": "iflf"}, {"model": "external"}, {"split": "branches"})],
         *[
             (guard, own)

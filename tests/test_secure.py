@@ -317,7 +317,8 @@ def test_hospitals_sum_their_tables_securely_through_a_crash(fed):
     assert all("Test accuracy here" in site.ends().log for site in sites)
     assert fed.summary["accuracy"] > 0.8 and fed.summary["updates"] == 24
     assert "sums over 3 or more sites" in fed.server.log
-    assert "sites a, b" in fed.command("audit", "run", "--witness=runs", "--certs=certs").ends().output
+    found = fed.command("audit", "run", "--witness=runs", "--certs=certs").ends().output
+    assert "sites a, b" in found and "not recorded" not in found
 
 
 @pytest.mark.parametrize("new_key", [certificates.new_key, lambda: rsa.generate_private_key(65537, 2048)])

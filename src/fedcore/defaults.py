@@ -6,6 +6,7 @@ from typing import Any
 TABLE = "table"
 GENERATED = ("digits", "synthetic")
 PUBLICLY_ENCODED = (*GENERATED, "femnist", "heart")
+BY_RECORD = ("record", "mapa")
 FEWEST_IN_A_SUM = 3  # from a secure sum of two, each site could work out the other's part
 
 # A run whose rate decays also gets momentum at the server; see `server_step_for`.
@@ -30,7 +31,16 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
-def suited_to(data_format: str, mode: str, aggregator: str) -> dict[str, Any]:
+def suited_to(data_format: str, mode: str, aggregator: str, dp: str | None) -> dict[str, Any]:
+    suited = _suited_to_mode(data_format, mode, aggregator)
+    if _name_in(dp or "") not in BY_RECORD:
+        return suited
+    # Every step costs privacy and adds noise, so they are few and large. Clipping keeps them safe.
+    rounds = {} if "per_round" in suited else {"rounds": 25}
+    return suited | _SETTLING | {"lr": 0.5, "batch_size": None} | rounds
+
+
+def _suited_to_mode(data_format: str, mode: str, aggregator: str) -> dict[str, Any]:
     """A barrier makes a larger cohort slower. Without one, more of FEMNIST's many writers finish sooner."""
     if data_format != "femnist" or mode == "sync":
         return DEFAULTS[data_format]
@@ -87,6 +97,8 @@ def implied_by(given: Mapping[str, Any]) -> dict[str, Any]:
         and named("server_step") != "mix"
     ):
         implied = {"aggregator": "fair"} | implied
+    if named("dp") in BY_RECORD and (named("mode") != "async" or named("aggregator") == "fair"):
+        implied = _OWN_STEP | implied  # momentum would add up the noise
     return implied
 
 

@@ -218,7 +218,7 @@ def make_job(settings: Mapping[str, Any]) -> Job:
     given = ({"data": TABLE} if "target" in given else {}) | preset | given
     given = implied_by(given) | given
     job = _validate(given)
-    suited = suited_to(data_format := split_data(job.data)[0], job.mode, job.aggregator)
+    suited = suited_to(data_format := split_data(job.data)[0], job.mode, job.aggregator, job.dp)
     job = _validate(suited | given)
     dependent: dict[str, Any] = {"per_round": min(job.clients, suited.get("per_round", job.clients))}
     if job.selector.partition(":")[0] in WITH_EVERY_SITE:

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fedcore.defaults import FEWEST_IN_A_SUM
+from fedcore.defaults import FEWEST_IN_A_SUM, PUBLICLY_ENCODED, split_data
 from fedcore.text import duration, size
 
 SCORE_NAMES = {"accuracy": "accuracy", "r2": "R2", "c_index": "C-index"}
@@ -116,6 +116,9 @@ def describe_privacy(summary: Summary) -> list[str]:
             lines.append("The test score has noise in it. Each site has printed its own exactly.")
         elif job["model"] != "external":
             lines.append("Scores are withheld. Each site has printed its own.")
+        if summary.get("classes") and not (job["public"] or split_data(job["data"])[0] in PUBLICLY_ENCODED):
+            found = f"The private survey found {len(summary['classes'])} classes."
+            lines.append(f"{found} Rows of any other are left out, also of the scores.")
     if job.get("secure_aggregation"):
         lines.append(
             f"The server saw updates only in sums over {job['quorum'] or FEWEST_IN_A_SUM} or more sites."

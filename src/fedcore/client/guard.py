@@ -39,7 +39,8 @@ class Guard:
         self._masker = Masker(run, identity(), job.fewest_updates) if job.secure_aggregation else None
         self._witness = Witness(run, identity(), witness) if job.ledger else None
         self.certificate = identity().der if job.ledger else b""
-        self._examples, self._surveyed_with = 1, frozenset[str]()
+        self._examples: int | None = None  # of the update that waits for a secure sum, if one does
+        self._surveyed_with = frozenset[str]()
 
     def divided(self, holding: Holding) -> Holding:
         return self.discretion.divided(holding) if self.discretion else holding
@@ -98,13 +99,16 @@ class Guard:
             turn, masked = self._masker.answer(task.step)
         except BadUpdate as error:
             return Failure(task=task.id, reason=f"a refusal: {error}"), {}
-        if masked is None:
-            return Reply(task=task.id, turn=turn), {}
-        reply = Reply(task=task.id, turn=turn, examples=self._examples)
-        return self.signed(reply, {PACKED: torch.from_numpy(masked)})
+        reply, tensors = (
+            Reply(task=task.id, turn=turn),
+            {} if masked is None else {PACKED: torch.from_numpy(masked)},
+        )
+        if tensors and self._examples is not None:
+            return self.signed(reply.model_copy(update={"examples": self._examples}), tensors)
+        return reply, tensors
 
     def sums(self, sums: Tensors) -> Tensors | Turn:
-        sums = self.discretion.scores(sums) if self.discretion else sums
+        sums, self._examples = self.discretion.scores(sums) if self.discretion else sums, None
         return self._masker.hold(Term(sums), 1) if self._masker else sums
 
     @property

@@ -24,7 +24,7 @@ from fedcore.preparing.encoding import encode_holding
 from fedcore.preparing.moments import FEWEST_VALUES
 from fedcore.privacy import Record, promise_of
 from fedcore.privacy.discretion import Discretion, of_known_classes
-from fedcore.privacy.sgd import PrivateDescent, check_rows_are_apart, with_row_gradients
+from fedcore.privacy.sgd import PrivateDescent, RowGradients
 from fedcore.privacy.tally import Tally
 from fedcore.randomness import TORCH_GENERATOR, derive_seed, generator
 from fedcore.training import LOCAL_RULES
@@ -68,12 +68,10 @@ class Worker:
         self.model = build_model(job.model, preparation, job.seed).to(self.device)
         self._objective, self._attack = objective_for(preparation.target), attack_of(job)
         self._rule = LOCAL_RULES.build(job.local)
-        if by_record := isinstance(promise_of(job), Record):
-            check_rows_are_apart(self.model, preparation)
-            with_row_gradients(self.model)
+        self._by_row = RowGradients(self.model, preparation) if isinstance(promise_of(job), Record) else None
         self.binding = Binding(self.model)
         is_simple = job.optimizer == "sgd" and self._rule.only_pulls and not preparation.inputs.augment
-        can_stack = is_simple and not by_record and isinstance(self._objective, RowByRow)
+        can_stack = is_simple and not self._by_row and isinstance(self._objective, RowByRow)
         self._layers = dense_layers(self.model, self.binding.layout) if can_stack else None
 
     @property
@@ -191,12 +189,14 @@ class Worker:
 
     def _descent(self, order: Order) -> tuple[Descent, Recipe]:
         rows, discretion, task = order.member.train, order.member.discretion, order.task
-        if not (discretion and isinstance(promise := discretion.promise, Record)):
+        if not (self._by_row and discretion and isinstance(promise := discretion.promise, Record)):
             recipe = self.recipe(task, len(rows))
             return Minibatches(self.model, rows, self._objective, recipe, self._seed(order)), recipe
         recipe = self.recipe(task, discretion.claimed_rows)
         steps = promise.steps(self.job, discretion.claimed_rows, task)
-        descent = PrivateDescent(self.model, rows, self._objective, steps, discretion.noise("sgd", task.turn))
+        descent = PrivateDescent(
+            self.model, rows, self._objective, self._by_row, steps, discretion.noise("sgd", task.turn)
+        )
         return descent, recipe._replace(lr=recipe.lr * promise.shrinkage(task.round))
 
     def _train(self, order: Order, stop: Callable[[], bool]) -> Outcome:

@@ -1,10 +1,13 @@
 """From noise to epsilon and back. A multiplier is the noise's deviation over the sensitivity."""
 
+import importlib
+import logging
 import math
 import warnings
 from collections.abc import Callable
 from functools import cache
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,15 +21,28 @@ MOST_EXACT_ORDER = 64
 LEAST_NOISE, MOST_NOISE = 1e-2, 1e7
 
 
+@cache
+def opacus() -> Any:
+    """Importing it takes a second, and sets up logging, which is the user's program's to do."""
+    root = logging.getLogger()
+    handlers, level = list(root.handlers), root.level
+    module = importlib.import_module("opacus")
+    root.handlers[:] = handlers
+    root.setLevel(level)
+    return module
+
+
 def gaussian(multiplier: float) -> Rdp:
     return np.asarray(ORDERS / (2 * multiplier**2))
 
 
 def poisson(rate: float, multiplier: float) -> Rdp:
     """Each takes part by its own secret coin."""
-    from opacus.accountants.analysis.rdp import compute_rdp
-
-    return np.asarray(compute_rdp(q=rate, noise_multiplier=multiplier, steps=1, orders=ORDERS.tolist()))
+    return np.asarray(
+        opacus().accountants.analysis.rdp.compute_rdp(
+            q=rate, noise_multiplier=multiplier, steps=1, orders=ORDERS.tolist()
+        )
+    )
 
 
 def fixed_size(rate: float, multiplier: float) -> Rdp:
@@ -53,8 +69,7 @@ def fixed_size(rate: float, multiplier: float) -> Rdp:
 
 
 def epsilon_of(rdp: Rdp, delta: float) -> float:
-    from opacus.accountants.analysis.rdp import get_privacy_spent
-
+    get_privacy_spent = opacus().accountants.analysis.rdp.get_privacy_spent
     with warnings.catch_warnings(action="ignore"):  # that more orders might give a lower bound
         return max(0.0, float(get_privacy_spent(orders=ORDERS, rdp=rdp, delta=delta)[0])) if rdp.any() else 0
 

@@ -1,5 +1,7 @@
 """What cannot go with --dp, --secure-aggregation or --ledger, and what to do instead."""
 
+from collections.abc import Mapping
+
 from fedcore.aggregation import Aggregator, ServerStep
 from fedcore.aggregation.mean import FedAvg
 from fedcore.compression import Codec, Split
@@ -11,7 +13,7 @@ from fedcore.models import build_model
 from fedcore.preparation import Preparation
 from fedcore.privacy.discretion import RUNNING_STATISTICS
 from fedcore.privacy.promises import Central, Promise, Record, promise_of
-from fedcore.privacy.sgd import check_rows_are_apart
+from fedcore.privacy.sgd import RowGradients
 from fedcore.selection import Pacer, Selector
 from fedcore.text import flag
 from fedcore.training import LOCAL_RULES
@@ -38,6 +40,7 @@ class Combination:
         """`rule` is the job's own, with nothing around it."""
         self._job, self._rule, self._selector, self._step = job, rule, selector, step
         self._codec, self._split, self._guard = codec, split, SECURE
+        self._faults: list[Refused] = []
 
     def check(self) -> None:
         job = self._job
@@ -53,12 +56,18 @@ class Combination:
             self._check_encoding(promise)
         if job.ledger or job.keep_updates:
             self._check_ledger()
+        if self._faults:  # the first is named, and the alternative mends them all
+            fix = {option: value for fault in reversed(self._faults) for option, value in fault.fix.items()}
+            raise Refused(str(self._faults[0]), fix)
+
+    def _fault(self, reason: str, fix: Mapping[str, object]) -> None:
+        self._faults.append(Refused(reason, fix))
 
     def _refuse(self, option: str, is_unsound: object, why: str) -> None:
         if is_unsound:
             value = getattr(self._job, option)
             named = flag(option) if value is True else f"{flag(option)} {value}"
-            raise Refused(f"{named} cannot go with {self._guard}: {why}.", {option: INSTEAD[option]})
+            self._fault(f"{named} cannot go with {self._guard}: {why}.", {option: INSTEAD[option]})
 
     def _overrides(self, *hooks: str) -> bool:
         return any(getattr(type(self._selector), hook) is not getattr(Selector, hook) for hook in hooks)
@@ -87,7 +96,7 @@ class Combination:
     def _check_secure(self) -> None:
         job, sums = self._job, "and the server sees only their sum"
         if job.mode == "async":
-            raise Refused(
+            self._fault(
                 f"--mode async cannot go with {SECURE}: it applies each update alone, and a sum of one hides "
                 "nothing.",
                 {"mode": "semi-async"},
@@ -101,29 +110,29 @@ class Combination:
             job.codec and not self._codec.is_summed,
             "each site encodes in its own way, so the encodings do not add up. Only sketch's do",
         )
-        sizes = {"clients": job.clients, "buffer": job.buffer or job.clients}
-        sizes |= {"per_round": job.per_round} if job.mode == "sync" else {}
+        sizes = {"clients": job.clients, "buffer": job.buffer or FEWEST_IN_A_SUM}
+        sizes |= {"per_round": job.per_round} if job.mode == "sync" and job.per_round < job.clients else {}
         if job.fewest_updates < 2:
-            raise Refused(f"--quorum 1 cannot go with {SECURE}: a sum of one hides nothing.", {"quorum": 3})
+            self._fault(f"--quorum 1 cannot go with {SECURE}: a sum of one hides nothing.", {"quorum": 3})
         if not job.quorum and (small := [option for option, size in sizes.items() if size < FEWEST_IN_A_SUM]):
-            raise Refused(
+            self._fault(
                 f"{flag(small[0])} {sizes[small[0]]} is too few for {SECURE}: from a sum of two, each site "
                 "can work out the other's update. If only the server must not see it, add --quorum 2.",
                 dict.fromkeys(small, FEWEST_IN_A_SUM),
             )
         if job.clients > MOST_IN_A_SUM:
-            raise Refused(f"{SECURE} takes up to {MOST_IN_A_SUM:,} --clients.", {"clients": MOST_IN_A_SUM})
+            self._fault(f"{SECURE} takes up to {MOST_IN_A_SUM:,} --clients.", {"clients": MOST_IN_A_SUM})
 
     def _check_central(self) -> None:
         job, bounded = self._job, "the noise is made for a plain mean, which one site can move only a little"
-        others = f"{bounded}. With --dp local or record, any rule can follow"
+        others = f"{bounded}. With --dp local or record, robust rules can follow"
         self._refuse("aggregator", type(self._rule) is not FedAvg, others)
         self._refuse("selector", self._overrides("around", "own_update"), others)
         self._refuse("split", job.split, "noise must go on every weight, in every round")
         self._refuse("codec", self._codec.is_summed, "the bound must hold for the update, not for its sketch")
         self._refuse("codec", self._codec.size_varies, "the logged size of an upload would tell on it")
         if job.ledger:
-            raise Refused(
+            self._fault(
                 f"--ledger cannot go with {self._guard}: it names each update by its hash, before any noise. "
                 "Use --dp local or record, whose updates are private already.",
                 {"ledger": False},
@@ -131,7 +140,7 @@ class Combination:
 
     def _check_encoding(self, promise: Promise) -> None:
         if not (self._job.has_public_encoding or isinstance(promise, Record)):
-            raise Refused(
+            self._fault(
                 f"{self._guard} protects whole sites, so none can tell its columns' values or sums. Give the "
                 "server public or made-up rows with --public FILE, or protect single rows.",
                 {"dp": f"record:epsilon={promise.epsilon:g}"},
@@ -148,7 +157,7 @@ class Combination:
         )
         if job.secure_aggregation or not job.ledger:
             reason = f"{SECURE}: the server has no single update" if job.ledger else "--no-ledger"
-            raise Refused(f"--keep-updates cannot go with {reason}.", {"keep_updates": False})
+            self._fault(f"--keep-updates cannot go with {reason}.", {"keep_updates": False})
         self._refuse("selector", self._overrides("around", "own_update", "stand_in"), lost)
         self._refuse("aggregator", self._rule.is_judged, lost)
 
@@ -158,4 +167,4 @@ def check_model(job: Job, preparation: Preparation, layout: Layout) -> None:
     if job.dp and layout.variances:
         raise Refused(RUNNING_STATISTICS)
     if isinstance(promise_of(job), Record):
-        check_rows_are_apart(build_model(job.model, preparation, job.seed), preparation)
+        RowGradients(build_model(job.model, preparation, job.seed), preparation)

@@ -18,10 +18,11 @@ from fedcore.pieces import Positive, Share, Slot, names_a_file
 from fedcore.presets import POOLED
 from fedcore.privacy import accounting
 from fedcore.privacy.accounting import Rdp, exact_multiplier, gaussian, multiplier_for, poisson
-from fedcore.training.recipe import batch_size
 
 # A release besides training gets the noise that it would need for this share of epsilon, were it alone.
 COUNT_SHARE, SCORES_SHARE, LEVELS_SHARE, SUMS_SHARE = 0.2, 0.2, 0.4, 0.25
+
+SMALLEST_BATCH, MOST_STEPS = 64, 16  # in an epoch, if the job sets no batch size
 
 Sampling = Literal["poisson", "fixed"]
 
@@ -186,7 +187,7 @@ class Record(Promise):
 
     def steps(self, job: Job, rows: int, task: Task) -> Steps:
         """`rows` is the noisy count, so that nothing here depends on the true one."""
-        batches = max(1, round(rows / batch_size(job, rows)))
+        batches = max(1, round(rows / (job.batch_size or max(SMALLEST_BATCH, rows / MOST_STEPS))))
         shares = (COUNT_SHARE, SCORES_SHARE) + (() if job.has_public_encoding else (LEVELS_SHARE, SUMS_SHARE))
         multiplier = _sgd_multiplier(self, batches, self.turns_in(job) * job.epochs * batches, shares)
         clip = self.clip * self.shrinkage(task.round)

@@ -81,7 +81,7 @@ def _headlines(run: Record, rounds: int) -> dict[str, str]:
     if summary.get("attack_success_rate") is not None:
         found["backdoor success"] = f"{summary['attack_success_rate']:.3f}"
     if summary.get("epsilon") is not None:
-        found[f"epsilon, per {summary['privacy_unit']}"] = f"{summary['epsilon']:.3g}"
+        found["epsilon"] = f"{summary['epsilon']:.3g}"
     found["rounds"] = f"{rounds:,}"
     if "time" not in last:  # the cohorts are secret
         return found
@@ -119,6 +119,8 @@ def _sites(run: Record) -> Table | None:
     if len(sites) > MOST_TABLE_ROWS:
         shown = list(scores.site_scores(run) or sites)[: MOST_TABLE_ROWS // 2]
         caption = f"The {len(shown)} with the lowest scores, of {len(sites):,}. summary.json has them all."
+    if "dp" in run.job:
+        caption += " Counts of rows have noise in them, or are withheld and shown as 1."
     keys = [key for key in HEADLINES if any(sites[site].get(key) is not None for site in shown)]
     counts = ("examples", "updates", "rejected", "late", "missed")
     rows = [["site", *map(HEADLINES.__getitem__, keys), "training rows", *counts[1:]]]
