@@ -3,6 +3,7 @@
 from fedcore.programs.casting import Casting
 from fedcore.programs.dispatcher import Answer
 from fedcore.programs.run import Run
+from fedcore.programs.waiting import is_out_of_budget, is_stalled_by_budget
 from fedcore.programs.watch import Watch
 from fedcore.selection import Pacer
 
@@ -27,7 +28,7 @@ class Lobby:
                     if due := [self._waiting.pop(site_id) for site_id in pacer.due()]:
                         return due
                     wakes_at = pacer.wakes_at()
-                if run.is_out_of_budget or (self._waiting and run.is_stalled_by_budget):
+                if is_out_of_budget(run) or (self._waiting and is_stalled_by_budget(run)):
                     return [self._waiting.pop(site_id) for site_id in list(self._waiting)] or None
                 self._watch.check(run.plan.pace.minimum, 0)
                 answer = await dispatcher.next_answer(min(self._watch.next_notice, wakes_at))

@@ -1,14 +1,13 @@
 """The state that a run's phases share, and its way to and from the checkpoint."""
 
 import itertools
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, TypeVar
 
 from torch import Tensor
 
-from fedcore.aggregation.base import Standing
 from fedcore.attacks import attack_of
 from fedcore.compression.transfer import Transfer, classes_in
 from fedcore.errors import BadUpdate, FedcoreError, Refused
@@ -90,18 +89,6 @@ class Run:
     def cohort(self) -> int:
         """How many sites can train at once."""
         return min(self.job.per_round, self.roster.active)
-
-    @property
-    def is_stalled_by_budget(self) -> bool:
-        return bool(self.roster.retired) and not (self.dispatcher.awaited or self.dispatcher.free)
-
-    @property
-    def is_out_of_budget(self) -> bool:
-        """Whether too few of the sites that are here have any left. The absent are not waited for."""
-        if not self.is_stalled_by_budget:
-            return False
-        able = self.roster.members - self.roster.retired - self.roster.quarantined
-        return sum(map(self.attendance.is_present, able)) < self.plan.pace.minimum
 
     def prepare(self, preparation: Preparation) -> None:
         try:
@@ -222,15 +209,6 @@ class Run:
         self.progress.rejected += 1
         self.log("rejected", site=site.id, reason=reason, **details)
         self.port.send(site.id, Rejection(reason=clipped(reason)))
-
-    async def release(self, shares: Mapping[str, float | None], standings: Mapping[str, Standing]) -> None:
-        """What must be durable before a new model goes anywhere."""
-        if self.spending:
-            self.roster.retired.update(await self.port.compute(partial(self.spending.charge, list(shares))))
-        if self.books:
-            trust = {site: standing.trust for site, standing in standings.items()}
-            self.books.add("aggregated", shares=shares, trust=trust, rounds=self.progress.rounds)
-            await self.port.compute(partial(self.books.seal, self.model))
 
     async def save(self) -> None:
         """Start writing a checkpoint of this moment. It overlaps with the next round's downloads."""

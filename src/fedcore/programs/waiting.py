@@ -23,3 +23,15 @@ async def idle(run: Run, until: float = math.inf) -> None:
     answer = await run.dispatcher.next_answer(until)
     if answer and answer.fault:
         run.reject(answer.site, answer.fault)
+
+
+def is_stalled_by_budget(run: Run) -> bool:
+    return bool(run.roster.retired) and not (run.dispatcher.awaited or run.dispatcher.free)
+
+
+def is_out_of_budget(run: Run) -> bool:
+    """Whether too few of the sites that are here have any left. The absent are not waited for."""
+    if not is_stalled_by_budget(run):
+        return False
+    able = run.roster.members - run.roster.retired - run.roster.quarantined
+    return sum(map(run.attendance.is_present, able)) < run.plan.pace.minimum
