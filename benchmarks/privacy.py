@@ -54,13 +54,13 @@ def accuracy(folder, seeds):
     femnist = {"data": f"femnist:{folder}/femnist", "model": "mlp:hidden=64"}
     loans = {"data": f"{folder}/tabular/loans_full_schema.csv.gz", "target": "interest_rate", "clients": 4}
     loans |= {"drop": ["grade", "sub_grade"], "partition": "iid"}
-    synthetic = {"data": "synthetic:alpha=0,beta=0", "clients": 10_000, "per_round": 200, "rounds": 50}
+    crowd = femnist | {"partition": "iid", "clients": 3000, "per_round": 300, "rounds": 50}
     sets = {
         "Digits, 10 sites": ({}, ["record", "central", "local"]),
         "CICIDS2017": ({"data": f"cicids:{folder}/cicids2017/native"}, ["record"]),
         "Loans, 4 sites, R²": (loans, ["record"]),
         "FEMNIST, 30 of 300": (femnist | {"per_round": 30, "rounds": 100}, ["central"]),
-        "Synthetic, 200 of 10,000": (synthetic, ["central", "local"]),
+        "FEMNIST dealt to 3,000, 300 at once": (crowd, ["central", "local"]),
     }
     kinds = ["record", "central", "local"]
     yield ["Set", "No privacy", *(f"`{kind}`" for kind in kinds)]

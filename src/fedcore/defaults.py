@@ -88,8 +88,6 @@ def implied_by(given: Mapping[str, Any]) -> dict[str, Any]:
     for (option, name), settings in _IMPLIED.items():
         if named(option) == name:
             implied = settings | implied
-    if named("dp") == "central" and named("mode") == "async":  # a blend would be mostly others' noise
-        implied = _OWN_STEP | implied
     # Whoever chooses a discount or the blend of whole models wants just that, with no correction on top.
     if (
         named("mode") in ("semi-async", "async")
@@ -97,8 +95,6 @@ def implied_by(given: Mapping[str, Any]) -> dict[str, Any]:
         and named("server_step") != "mix"
     ):
         implied = {"aggregator": "fair"} | implied
-    if named("dp") in BY_RECORD and (named("mode") != "async" or named("aggregator") == "fair"):
-        implied = _OWN_STEP | implied  # momentum would add up the noise
     return implied
 
 
@@ -107,12 +103,21 @@ def usual_buffer(per_round: int) -> int:
 
 
 def server_step_for(
-    data_format: str, mode: str, rounds: int, per_round: int, aggregator: str, codec: str | None
+    data_format: str,
+    mode: str,
+    rounds: int,
+    per_round: int,
+    aggregator: str,
+    codec: str | None,
+    dp: str | None,
 ) -> str:
     """Momentum undoes most of the harm of sites that differ. A short run gets less, or it would overshoot."""
     momentum = min(0.9, round(1 - 8 / rounds, 2))
-    if mode == "async" and not _is_fair(aggregator):
+    if mode == "async" and not _is_fair(aggregator) and _name_in(dp or "") != "central":
         return "mix"
+    if dp:  # momentum adds up the noise too, unless a large cohort has made that small
+        is_shared = mode == "sync" and _name_in(dp) == "central"
+        momentum = min(momentum, round(1 - 15 / per_round, 2)) if is_shared else 0
     if "lr_decay" not in DEFAULTS[data_format] or momentum <= 0:
         return "sgd"
     gentler = ["lr=4"] * (data_format == "femnist" and _is_fair(aggregator))  # its 40 at once would oscillate

@@ -232,7 +232,9 @@ def make_job(settings: Mapping[str, Any]) -> Job:
     job = _validate(suited | dependent | given)
     if (job.dp or "").startswith("central") and job.can_hide_cohorts:  # which needs the least noise
         dependent["selector"] = "poisson"
-    step = server_step_for(data_format, job.mode, job.rounds, job.per_round, job.aggregator, job.codec)
+    step = server_step_for(
+        data_format, job.mode, job.rounds, job.per_round, job.aggregator, job.codec, job.dp
+    )
     return _validate(suited | dependent | {"server_step": step} | given)
 
 
