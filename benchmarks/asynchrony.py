@@ -27,7 +27,7 @@ def cicids(folder):
 
 def methods(folder, seeds):
     sets = {
-        "FEMNIST": femnist(folder) | {"model": "mlp:hidden=64", "lr": 0.2, "goal": 0.7},
+        "FEMNIST": femnist(folder) | {"model": "mlp:hidden=64", "lr": 0.2, "goal": 0.5},
         "CICIDS2017": cicids(folder) | {"goal": 0.96},
     }
     figures = ["MB", "Accuracy", "Slow sites"]

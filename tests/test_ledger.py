@@ -14,8 +14,10 @@ from fedcore.auditing.history import Tampered
 from fedcore.auditing.verdict import audit
 from fedcore.errors import FedcoreError
 from fedcore.identity import authority
+from fedcore.identity.certificates import make_leaf, new_key, read_key
 from fedcore.identity.credentials import server_credentials, server_identity
-from fedcore.ledger.entries import as_text, hash_of, line_of, sealed
+from fedcore.identity.signing import Identity
+from fedcore.ledger.entries import as_text, claimed, hash_of, line_of, sealed
 from fedcore.programs.downloads import Downloads
 from fedcore.programs.global_model import GlobalModel
 
@@ -122,6 +124,27 @@ def rewrite_the_past(copy):
     copy.entries.insert(copy.place("aggregated"), {"kind": "late", "site": "1"})
 
 
+def go_on_after_the_end(copy):
+    copy.entries.append({"kind": "aggregated", "shares": {}, "trust": {}})
+    copy.entries.append(copy.entries[-2] | {"version": 5, "model": "0" * 64})
+
+
+def hide_the_end_and_swap_the_model(copy):
+    del copy.entries[-1]
+    (copy.run / "summary.json").unlink()
+    swap_the_model(copy)
+
+
+def invent_a_site(copy):
+    """With a certificate that the server's own key has signed."""
+    credentials, key = server_credentials(copy.folder / "certs"), new_key()
+    leaf = make_leaf(credentials.certificate, read_key(credentials.key_file), "1", key.public_key(), 1)
+    update = copy.entries[place := copy.place("update", -1)]
+    update["claim"]["site"], site = "1", Identity("1", key, leaf, None)
+    update["signature"] = as_text(site.sign(claimed(update["claim"])))
+    copy.entries.insert(place, {"kind": "joined", "site": "1", "certificate": as_text(site.der)})
+
+
 def swap_the_model(copy):
     save_file({"w": torch.zeros(3)}, copy.run / "model.safetensors")
 
@@ -139,6 +162,9 @@ def swap_an_update(copy):
         (inflate_a_weight, "other rows"),
         (misstate_a_share, "other weights"),
         (rewrite_the_past, "another history"),
+        (go_on_after_the_end, "after the run's last seal"),
+        (invent_a_site, "its issuer is not in ca.crt"),
+        (hide_the_end_and_swap_the_model, "not the model"),
         (swap_the_model, "not the model"),
         (swap_an_update, "not what the ledger names"),
     ],
@@ -156,7 +182,8 @@ def test_a_ledger_under_another_authority_or_cut_short_is_caught(copy, tmp_path)
         list(audit(copy.run, [], tmp_path / "others", run_code=False))
     del copy.entries[copy.place("seal", 2) + 1 :]
     copy.write()
-    (copy.run / "summary.json").unlink()
+    for name in ("summary.json", "model.safetensors"):
+        (copy.run / name).unlink()
     assert "has not finished" in copy.audit()
     with pytest.raises(Tampered, match="cut short"):
         copy.audit(copy.folder)

@@ -29,7 +29,7 @@ from fedcore.messages import Task
 from fedcore.preparation import InputSpec, Preparation, Target
 from fedcore.privacy import accounting, promise_of
 from fedcore.privacy.accounting import epsilon_of, exact_multiplier
-from fedcore.privacy.budget import SiteBudget
+from fedcore.privacy.budget import SiteBudget, Terms
 from fedcore.privacy.central import NoisyMean
 from fedcore.privacy.promises import Central, Scheme, Steps
 from fedcore.privacy.sgd import PrivateDescent, RowGradients
@@ -252,9 +252,11 @@ def test_a_site_adds_its_own_noise_and_keeps_its_own_budget_across_restarts(fed,
     assert server.welcome()["spent"] and "used up" in server.ask("train", np.zeros(SIZE))["reason"]
     server.ask("finish", np.zeros(SIZE))
     site.result(WAIT)
+    site = fed.site(1, adding(1), Vector(SIZE), out=fed.folder / "elsewhere")
+    assert "lost the record" in server.welcome(again=True)["error"]
     site = fed.site(1, adding(1), Vector(SIZE), max_epsilon=1.5)
-    assert server.welcome(run="1" * 16)["error"] == "its privacy budget has gone on earlier runs"
-    with pytest.raises(Refused, match="Earlier runs have spent an epsilon of 1,"):
+    assert server.welcome(run="1" * 16)["error"] == "its privacy budget has gone on other runs"
+    with pytest.raises(Refused, match="Other runs have spent an epsilon of 1,"):
         site.result(WAIT)
 
 
@@ -495,14 +497,33 @@ def test_an_unsound_combination_is_refused_with_an_alternative_that_works(guard,
     assert refusal.value.fix and make_plan(make_job(settings | refusal.value.fix))
 
 
-def test_a_server_that_is_restarted_before_it_begins_costs_a_site_nothing(tmp_path):
-    path = tmp_path / "budget.json"
-    assert SiteBudget(path, "a", 8, 1e-5).once("rows", lambda: 100) == 100
-    again = SiteBudget(path, "b", 8, 1e-5)
-    assert (again.spent_elsewhere, again.once("rows", lambda: 101), again.spend_turn(1)) == (0, 100, True)
-    assert SiteBudget(path, "c", 8, 1e-5).spent_elsewhere == 8 and not SiteBudget(
-        path, "b", 8, 1e-5
-    ).spend_turn(1)
-    path.write_text(path.read_text()[:-9])
+def test_a_sites_runs_add_up_but_a_server_that_stops_before_training_costs_nothing(tmp_path):
+    def budget(run, most=8, job="one", rows=100):
+        return SiteBudget(tmp_path / "budget.json", run, Terms(8, 1e-5, job, rows), most)
+
+    first = budget("a")
+    assert [first.once(name, lambda: 1) for name in ("rows", "levels")] == [1, 1]
+    for other in ({"job": "two"}, {"rows": 101}):  # these could not be told the same
+        with pytest.raises(Refused, match=r"an epsilon of 4\.8,"):
+            budget("b", **other)
+    with pytest.raises(Refused, match="joined the run with 100"):
+        budget("a", rows=5000)
+    again = budget("b")
+    assert (again.once("levels", lambda: 2), again.spend_turn(1), budget("b").spend_turn(1)) == (
+        1,
+        True,
+        False,
+    )
+    with pytest.raises(Refused, match="an epsilon of 8,"):  # the first server was only waiting
+        first.spend_turn(1)
+    assert budget("c", most=16).once("rows", lambda: 3) == 3
+    again.path.write_text(again.path.read_text()[:-9])
     with pytest.raises(fedcore.FedcoreError, match="Restore it"):
-        SiteBudget(path, "b", 8, 1e-5)
+        budget("b")
+
+
+def test_a_budget_that_leaves_nothing_for_training_is_refused_at_once():
+    with pytest.raises(Refused, match="nothing for training"):
+        make_plan(make_job({"target": "y", "dp": "record:epsilon=500"}))
+    for dp in ("record:epsilon=100", "record:epsilon=0.1,delta=2e-12"):
+        assert make_plan(make_job({"target": "y", "dp": dp}))

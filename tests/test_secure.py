@@ -58,13 +58,17 @@ def test_the_largest_group_at_the_edge_of_the_range_does_not_overflow():
 
 @pytest.mark.parametrize("size", [21, 100, 1000])
 def test_a_sparse_graph_is_mutual_and_bears_the_loss_of_three_in_ten(size):
-    neighbours, random = graph.neighbours_of(list(map(str, range(size))), 3), np.random.default_rng(0)
+    neighbours, random = graph.neighbours_of(list(map(str, range(size))), 3, RUN), np.random.default_rng(0)
     table = np.array([neighbours[str(site)] for site in range(size)], int)
     assert all(site in table[other] for site in range(size) for other in table[site, ::7])
     assert table.shape[1] < min(size - 1, 25 * math.log(size))
     lost = (random.permutation(size) < 0.3 * size for _ in range(20))
     assert (
-        sum((~gone[table]).sum(axis=1).min() < graph.threshold_for(table.shape[1], 3) for gone in lost) <= 1
+        sum(
+            ((~gone[table]).sum(axis=1) + ~gone).min() < graph.threshold_for(table.shape[1], 3)
+            for gone in lost
+        )
+        <= 1
     )
 
 
@@ -89,7 +93,7 @@ class Group:
                 except BadUpdate as error:
                     self.refusals.append(str(error))
 
-        summing = SecureSum(ONE_NUMBER, self.adverts, minimum, ask, VirtualPort().compute)
+        summing = SecureSum(ONE_NUMBER, self.adverts, minimum, RUN, ask, VirtualPort().compute)
         return int(run_to_end(summing.run(weights)).sums["x"])
 
 

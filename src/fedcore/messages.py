@@ -151,6 +151,7 @@ class Welcome(Message):
     question: Question | None = None
     number: Count = 0  # of the question
     step: Step | None = _seldom(None)
+    again: bool = _seldom(False)  # the site has opened an account of its privacy budget for this run
 
     def asks_the_same_as(self, other: "Welcome") -> bool:
         """Whether a site that is ready for one is ready for the other."""

@@ -1,8 +1,9 @@
 """Reading a ledger line by line, and checking all that needs no arithmetic."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import orjson
 from cryptography import x509
@@ -17,6 +18,11 @@ from fedcore.messages import Entry as Item
 
 class Tampered(FedcoreError):
     """The record does not hold up."""
+
+
+class Trust(NamedTuple):
+    authority: Authority
+    servers: Sequence[x509.Certificate] = ()  # known as they are, since another may have issued them
 
 
 def entries_in(path: Path) -> Iterator[tuple[Entry, str]]:
@@ -39,18 +45,21 @@ def entries_in(path: Path) -> Iterator[tuple[Entry, str]]:
 
 
 class History:
-    def __init__(self, path: Path, authority: Authority | None) -> None:
-        """Without `authority`, the ledger's own word is taken for who that is. Raises Tampered."""
+    def __init__(self, path: Path, trust: Trust | None) -> None:
+        """Without `trust`, the ledger's own word is taken for who the authority is. Raises Tampered."""
         self.opened: Entry = {}
         self.seals: dict[str, Entry] = {}  # by hash
         self.last_seal: Entry = {}
         self.returns: set[int] = set()  # the versions that the server went back to after a crash
         self.counts: Counter[tuple[str, str]] = Counter()  # by kind and site
         self.signers: set[bytes] = set()
-        self.length, self._authority, self._version = 0, authority, 0
+        self.length, self._trust, self._version = 0, trust, 0
         self._certificates: dict[str, bytes] = {}
         self._tasks: set[tuple[str, int]] = set()
         self._window: set[str] = set()
+        self._has_ended = False
+        self.signed_rows: dict[str, set[int]] = defaultdict(set)
+        self.counted_rows: dict[str, set[int]] = defaultdict(set)  # by a rule that weighs all members
         for entry, digest in entries_in(path):
             self.length += 1
             try:
@@ -66,16 +75,21 @@ class History:
         kind = entry["kind"]
         if (kind == "opened") != (self.length == 1):
             raise BadUpdate("a ledger is opened once, in its first line")
+        if self._has_ended and kind in ("update", "aggregated"):
+            raise BadUpdate("it comes after the run's last seal")
         if kind == "opened":
             self._open(entry)
         if kind in ("opened", "resumed"):
             self._take_signer(entry)
         elif kind == "joined":
             self._certificates[entry["site"]] = as_bytes(entry["certificate"])
+        elif kind == "members":
+            for site, rows in entry["rows"].items():
+                self.counted_rows[site].add(rows)
         elif kind == "update":
             self._check_update(entry)
         elif kind == "aggregated":
-            if entry["shares"].keys() != self._window:
+            if entry["shares"].keys() != self._window or not self._window:
                 raise BadUpdate("it aggregates other sites than those whose updates come before it")
             self._version += 1
         elif kind == "seal":
@@ -84,6 +98,9 @@ class History:
             if entry["version"] != self._version:
                 raise BadUpdate("it seals a version that no aggregation made")
             self._check_one_model_for(entry)
+            if self._has_ended and entry["model"] != self.last_seal["model"]:
+                raise BadUpdate("it seals another model after the run's last")
+            self._has_ended |= "file" in entry
             self.seals[digest] = self.last_seal = entry
         if kind in ("aggregated", "unchanged", "resumed"):
             self._window = set()
@@ -95,14 +112,14 @@ class History:
         self.opened, self._models = entry, dict[int, str]()
         self.layout = Layout(TypeAdapter(list[Item]).validate_python(entry["entries"]))
         own = [x509.load_der_x509_certificate(as_bytes(text)) for text in entry["authority"]]
-        self.authority = self._authority or Authority(own)
+        self.authority = self._trust.authority if self._trust else Authority(own)
 
     def _take_signer(self, entry: Entry) -> None:
         self._signer = as_bytes(entry["server"])
         self.signers.add(self._signer)
         certificate = x509.load_der_x509_certificate(self._signer)
-        is_known = certificate in self.authority.issuers or self.authority.has_issued(certificate)
-        if self._authority and not (is_known and may_serve(certificate)):
+        is_issued = self.authority.has_issued(certificate) and may_serve(certificate)
+        if self._trust and not (is_issued or certificate in self._trust.servers):
             raise BadUpdate("its server's certificate is not from the authority in --certs")
         if entry["kind"] == "resumed":
             if entry["version"] not in self._models:
@@ -129,3 +146,4 @@ class History:
             raise BadUpdate(f"it counts an update of site {site} twice")
         self._tasks.add((site, claim["task"]))
         self._window.add(site)
+        self.signed_rows[site].add(claim["examples"])

@@ -23,7 +23,7 @@ from fedcore.programs.folding import Contribution, Folding
 from fedcore.programs.global_model import GlobalModel
 from fedcore.programs.plan import make_plan
 from fedcore.runs.claim import LEDGER
-from fedcore.selection import Selector
+from fedcore.selection import SELECTORS, Selector
 
 ROUNDING = 1e-5  # of a model's largest weight: sums come out differently on other processors
 ARITHMETIC = ("aggregator", "server_step", "staleness", "codec", "split")
@@ -44,7 +44,9 @@ class Replay:
     def __init__(self, folder: Path, history: History, job: Job) -> None:
         self._folder, self._history = folder, history
         selector = "random" if names_a_file(job.selector) else job.selector
-        self._weighs_by_rows = selector == job.selector
+        self.weighs_by_rows = (
+            selector == job.selector and type(SELECTORS.build(selector)).weight is Selector.weight
+        )
         self.job = job.model_copy(update=IRRELEVANT | IRRELEVANT_TOO | {"selector": selector})
         self._layout = history.layout
         self._saved: dict[int, tuple[GlobalModel, int, dict[str, Any]]] = {}
@@ -113,8 +115,7 @@ class Replay:
         task = Task(id=reply.task, kind="train", **entry["terms"])
         start = self._kept(self._history.seals[claim["head"]]["model"])
         tensors = {} if reply.withheld else self._kept(claim["sha256"])
-        by_rows = self._weighs_by_rows and type(plan.selector).weight is Selector.weight
-        if by_rows and entry["weight"] != reply.examples:
+        if self.weighs_by_rows and entry["weight"] != reply.examples:
             raise BadUpdate(f"site {claim['site']} signed for other rows than it was given weight for")
         given = Contribution(claim["site"], task, reply, tensors, start, entry["weight"], entry["rate"])
         plan.aggregator.add(update := self._folding.update(self._model, self.rounds, given))
@@ -123,6 +124,8 @@ class Replay:
     def _step(self, entry: Entry) -> None:
         self._model, aggregate = self._folding.step(self._model, statistics.fmean(self._discounts))
         found = {**aggregate.shares}, {site: own.trust for site, own in aggregate.standings.items()}
+        if found[1].keys() != entry["trust"].keys():
+            raise BadUpdate("the rule gives reputations to other sites than it records")
         for ours, theirs in zip(found, (entry["shares"], entry["trust"]), strict=True):
             if any(abs(ours.get(site, 0) - (value or 0)) > 1e-4 for site, value in theirs.items()):
                 raise BadUpdate("the rule gives other weights or reputations than it records")

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from fedcore.auditing.history import History, Tampered
+from fedcore.auditing.history import History, Tampered, Trust
 from fedcore.auditing.replay import Replay, code_in
 from fedcore.auditing.witnesses import hear, witnesses_in
 from fedcore.errors import Refused
 from fedcore.identity.certificates import read_certificates
-from fedcore.identity.credentials import AUTHORITY, SERVER, credential_files
-from fedcore.identity.signing import Authority
+from fedcore.identity.credentials import AUTHORITY, SERVER
+from fedcore.identity.signing import Authority, is_authority
 from fedcore.job import Job
 from fedcore.layout import Layout, Tensors, allocate_all, sha256
 from fedcore.ledger.entries import KEPT, WITNESS
@@ -25,7 +25,7 @@ def audit(folder: Path, witnesses: Sequence[Path], certs: Path | None, *, run_co
     folder = folder.parent if folder.name == LEDGER else folder
     if not (folder / LEDGER).is_file():
         raise Refused(f"There is no {folder / LEDGER}. Name the folder of a run that had --ledger.")
-    history = History(folder / LEDGER, _authority_in(certs) if certs else None)
+    history = History(folder / LEDGER, _trust_in(certs) if certs else None)
     updates = {site: count for (kind, site), count in history.counts.items() if kind == "update"}
     yield (
         f"The chain of {history.length:,} entries is whole, with {plural(len(history.seals), 'seal')} by the "
@@ -40,19 +40,17 @@ def audit(folder: Path, witnesses: Sequence[Path], certs: Path | None, *, run_co
         yield f"The server resumed {plural(restarts, 'time')}, from version {versions}."
     yield from _check_end(folder, history)
     yield from _hear_all(folder, witnesses, history)
-    yield _replay(folder, history, run_code)
+    yield from _replay(folder, history, run_code)
 
 
-def _authority_in(certs: Path) -> Authority:
-    """A server's certificate that lies beside the authority's counts too: another may have issued it."""
-    if not certs.is_dir():
-        found = read_certificates(certs)
-        return Authority(found[1:] or found)  # a site's file begins with its own
-    own = [
-        read_certificates(path)[0]
-        for path in [*credential_files(certs, SERVER), *certs.glob(f"{SERVER}.crt")]
+def _trust_in(certs: Path) -> Trust:
+    found = read_certificates(certs / AUTHORITY if certs.is_dir() else certs)
+    servers = [
+        read_certificates(path)[0] for name in ("pem", "crt") for path in certs.glob(f"{SERVER}.{name}")
     ]
-    return Authority([*read_certificates(certs / AUTHORITY), *own])
+    if not (issuers := list(filter(is_authority, found))):
+        raise Refused(f"{certs} holds no authority's certificate. Pass {AUTHORITY}.")
+    return Trust(Authority(issuers), servers)
 
 
 def _check_end(folder: Path, history: History) -> Iterator[str]:
@@ -61,6 +59,10 @@ def _check_end(folder: Path, history: History) -> Iterator[str]:
         if (folder / SUMMARY).exists():
             raise Tampered("The run has finished, but its ledger has no last seal, so it was cut short.")
         yield f"The run has not finished. Entries after {seal['number']:,} are not sealed yet."
+        if (folder / MODEL).exists() and _moving_digest(read_model(folder / MODEL), history.layout) != seal[
+            "model"
+        ]:
+            raise Tampered(f"{folder / MODEL} is not the model that the ledger ends with.")
         return
     if history.length > seal["number"]:
         raise Tampered(f"Entry {seal['number'] + 1:,} was added after the last seal.")
@@ -100,15 +102,21 @@ def _hear_all(folder: Path, named: Sequence[Path], history: History) -> Iterator
         yield f"Sent, but not recorded: {listing(lacking)}. A crash or the end of the run can lose an update."
 
 
-def _replay(folder: Path, history: History, run_code: bool) -> str:
+def _replay(folder: Path, history: History, run_code: bool) -> Iterator[str]:
     try:
         job = Job.model_validate(history.opened["job"])
     except (ValidationError, KeyError):
         raise Tampered("The ledger's job is malformed.") from None
     if not (job.keep_updates and (folder / KEPT).is_dir()):
-        return "Not checked: the arithmetic. A replay needs the updates that --keep-updates saves."
+        yield "Not checked: the arithmetic. A replay needs the updates that --keep-updates saves."
+        return
     if (files := code_in(job)) and not run_code:
-        return f"Not checked: the arithmetic. It would run {listing(files)}: read that, then pass --run-code."
+        yield f"Not checked: the arithmetic. It would run {listing(files)}: read that, then pass --run-code."
+        return
     (replay := Replay(folder, history, job)).run()
     rounding = f", {replay.close:,} of them within rounding" if replay.close else ", bit for bit"
-    return f"Replaying the updates gives all {plural(replay.exact + replay.close, 'step')}{rounding}."
+    yield f"Replaying the updates gives all {plural(replay.exact + replay.close, 'step')}{rounding}."
+    if not replay.weighs_by_rows:
+        yield f"Not checked: the weights that --selector {job.selector} gave the updates."
+    if odd := [site for site, rows in history.counted_rows.items() if rows - history.signed_rows[site]]:
+        yield f"Not checked: the rows counted for {sites_named(odd)}, which signed for no such number."

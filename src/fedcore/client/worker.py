@@ -237,6 +237,9 @@ class Worker:
         return list(map(self._outcome, orders, trained, efforts, before, stack.validate(held, objective)))
 
     def _seed(self, order: Order) -> int:
+        if self._by_row and (discretion := order.member.discretion):
+            # Dropout and augmentation go by a row's place in its batch, which a known seed would give away.
+            return int(discretion.noise("seed", order.task.turn).uniform(1) * 2**52)
         return derive_seed(self.job.seed, "train", order.member.name, order.task.turn)
 
     def _outcome(

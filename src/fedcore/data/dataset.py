@@ -32,6 +32,7 @@ class Dataset(ABC):
     preparation: ClassVar[Preparation | None] = None  # if it is known without asking the sites
     public: ClassVar[Preparation | None] = None  # a rougher one from common knowledge, for private runs
     node_features: ClassVar[Mapping[str, int]] = {}  # their names and widths, if the format fixes them
+    deals_its_fold: ClassVar[bool] = False  # by a draw over all rows, so the fold is no part of a row
     augment: ClassVar[bool] = False
     extra: ClassVar[str | None] = None
 

@@ -64,6 +64,10 @@ def _allows(certificate: x509.Certificate, use: x509.ObjectIdentifier) -> bool:
     return all(use in e.value for e in certificate.extensions if isinstance(e.value, x509.ExtendedKeyUsage))
 
 
+def is_authority(certificate: x509.Certificate) -> bool:
+    return any(isinstance(e.value, x509.BasicConstraints) and e.value.ca for e in certificate.extensions)
+
+
 def may_serve(certificate: x509.Certificate) -> bool:
     return _allows(certificate, ExtendedKeyUsageOID.SERVER_AUTH)
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import math
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
@@ -25,8 +24,8 @@ from fedcore.messages import Failure, Findings, Frozen, Ready, Reply, Task, Welc
 from fedcore.models import Binding
 from fedcore.net.dialling import Route
 from fedcore.net.link import Link, Readiness
-from fedcore.privacy import promise_of
-from fedcore.privacy.budget import Budget, SiteBudget
+from fedcore.privacy import Record, promise_of
+from fedcore.privacy.budget import Budget, SiteBudget, Terms
 from fedcore.privacy.discretion import Discretion
 from fedcore.runs.claim import RUNS
 
@@ -62,7 +61,7 @@ def courier_for(
 
 
 def guard_for(
-    route: Route, out: Path | None, welcome: Welcome, floor: Floor, *, measured: bool = False
+    route: Route, out: Path | None, welcome: Welcome, floor: Floor, rows: int = 0, *, measured: bool = False
 ) -> Guard:
     """Raises Refused if the job offers less than the floor."""
     job, discretion = welcome.job, None
@@ -70,17 +69,18 @@ def guard_for(
     if promise := promise_of(job):
         budget = Budget()
         if promise.is_kept_by_sites:
-            path = (out or RUNS) / f"site-{route.site}-budget.json"
-            # A server that changes the job in mid-run gets no more out of the site than one that starts anew.
-            terms = hashlib.sha256(job.model_dump_json(include=ACCOUNTED).encode()).hexdigest()[:8]
-            budget = SiteBudget(path, f"{welcome.run}-{terms}", promise.epsilon, promise.stated_delta)
-            if budget.spent_elsewhere + promise.epsilon > (floor.epsilon or math.inf):
+            digest = hashlib.sha256(job.model_dump_json(include=ACCOUNTED).encode()).hexdigest()[:8]
+            terms = Terms(promise.epsilon, promise.stated_delta, digest, rows * isinstance(promise, Record))
+            budget = SiteBudget(
+                (out or RUNS) / f"site-{route.site}-budget.json", welcome.run, terms, floor.epsilon
+            )
+            if welcome.again and budget.is_new:
                 raise BadData(
-                    f"Earlier runs have spent an epsilon of {budget.spent_elsewhere:g}, so this job's "
-                    f"{promise.epsilon:g} would pass the maximum of {floor.epsilon:g}. Raise that; or if the "
-                    f"rows are all new, move {path} away.",
-                    "its privacy budget has gone on earlier runs",
+                    f"This site has been in this run before, but {budget.path} does not say what it spent. "
+                    "Join from the same folder and with the same --out as then.",
+                    "it has lost the record of its privacy budget",
                 )
+            budget.open()
         discretion = Discretion(promise, job, route.site, budget, seed=None, measured=measured)
     identity = cache(lambda: site_identity(route.credentials()))
     return Guard(job, welcome.run, identity, discretion, site_folder(out, route.site, welcome) / WITNESS)

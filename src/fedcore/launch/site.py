@@ -97,10 +97,13 @@ class BuiltInSite:
             )
         site, job = self._link.route.site, self._choices.applied_to(welcome.job)
         if not self._held or self._held[0] != (job, welcome.share, welcome.run):
-            guard = guard_for(self._link.route, self._out, welcome, self._floor, measured=self._is_measured)
             # A server could otherwise test a guess at the whole table, by whether the site takes a share.
             told = welcome.model_copy(update={"fingerprint": None}) if self._floor.epsilon else welcome
-            self._held = (job, welcome.share, welcome.run), guard.divided(self._hold(job, told)), guard
+            holding, route = self._hold(job, told), self._link.route
+            guard = guard_for(
+                route, self._out, welcome, self._floor, len(holding.samples), measured=self._is_measured
+            )
+            self._held = (job, welcome.share, welcome.run), guard.divided(holding), guard
         _, holding, guard = self._held
         if welcome.question:
             return guard.findings(welcome, holding, partial(Inspector, holding, job))

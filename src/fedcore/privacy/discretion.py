@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fedcore.data import Holding
+from fedcore.data.dataset import dataset_of
 from fedcore.errors import Refused
 from fedcore.job import Job
 from fedcore.keystream import Keystream
@@ -16,7 +17,7 @@ from fedcore.layout import Layout, Tensors, is_finite
 from fedcore.messages import Reply, Task
 from fedcore.preparation import Levels, Outline, Preparation, Question, Sums
 from fedcore.privacy.budget import Budget
-from fedcore.privacy.promises import COUNT_SHARE, SCORES_SHARE, Promise, Record
+from fedcore.privacy.promises import Promise, Record
 from fedcore.privacy.survey import PrivateInspector
 from fedcore.text import listing
 
@@ -48,11 +49,12 @@ class Discretion:
         samples, train, validation, test = holding
         train = np.union1d(train, validation)
         if isinstance(promise := self.promise, Record):
-            if not (self.measured or samples.roles.fold):  # in the usual split, one row moves the others
+            is_given = samples.roles.fold and not dataset_of(self._job.data).deals_its_fold
+            if not (self.measured or is_given):  # in the usual split, one row moves the others
                 secret = self._budget.once("split", lambda: secrets.randbits(128))
                 is_test = Keystream.of(secret).uniform(len(samples)).numpy() < TEST_SHARE
                 train, test = np.flatnonzero(~is_test), np.flatnonzero(is_test)
-            blur = promise.side_multiplier(COUNT_SHARE) * float(self.noise("count").normal(1))
+            blur = promise.side_multiplier("rows") * float(self.noise("count").normal(1))
             self.claimed_rows = self._budget.once(
                 "rows", lambda: max(FEWEST_CLAIMED, round(len(train) + blur))
             )
@@ -75,9 +77,10 @@ class Discretion:
             question, lambda: (asked, inspector.answer(question, draft).model_dump())
         )
         if before != asked:
+            self._budget.close()
             raise Refused(
                 "The sites have changed during the private survey, and this site's budget covers only one. "
-                "Start the server anew."
+                "Start the server anew, which costs another."
             )
         return Levels(**told) if question == "levels" else Sums(**told)
 
@@ -113,7 +116,7 @@ class Discretion:
         if self.measured:
             return sums
         assert isinstance(self.promise, Record)
-        deviation = self.promise.side_multiplier(SCORES_SHARE)
+        deviation = self.promise.side_multiplier("scores")
         noisy = sums["tally"] + deviation * self.noise("scores").normal(2)
         return {"tally": torch.tensor(self._budget.once("scores", noisy.tolist), dtype=torch.float64)}
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Annotated, ClassVar, Literal, NamedTuple
 
+import numpy as np
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
@@ -17,10 +18,10 @@ from fedcore.messages import Task
 from fedcore.pieces import Positive, Share, Slot, names_a_file
 from fedcore.presets import POOLED
 from fedcore.privacy import accounting
-from fedcore.privacy.accounting import Rdp, exact_multiplier, gaussian, multiplier_for, poisson
+from fedcore.privacy.accounting import Rdp, epsilon_of, exact_multiplier, gaussian, multiplier_for, poisson
 
 # A release besides training gets the noise that it would need for this share of epsilon, were it alone.
-COUNT_SHARE, SCORES_SHARE, LEVELS_SHARE, SUMS_SHARE = 0.2, 0.2, 0.4, 0.25
+SHARES = {"rows": 0.2, "scores": 0.2, "levels": 0.4, "sums": 0.25}
 
 SMALLEST_BATCH, MOST_STEPS = 64, 16  # in an epoch, if the job sets no batch size
 
@@ -173,13 +174,26 @@ class Record(Promise):
                 {"dp": f"local:epsilon={self.epsilon:g}"},
             )
 
+        if (
+            epsilon_of(self.besides_training(not job.has_public_encoding), self.training_delta)
+            > 0.9 * self.epsilon
+        ):
+            raise Refused(
+                f"--dp {job.dp} would leave nothing for training. Keep epsilon from 0.1 to 100, and "
+                "delta over 1e-12."
+            )
+
     @property
     def training_delta(self) -> float:
         """The other half is for the chance that the survey lets out a value that one row alone has."""
         return self.delta / 2
 
-    def side_multiplier(self, share: float) -> float:
-        return exact_multiplier(share * self.epsilon, self.training_delta)
+    def besides_training(self, has_survey: bool) -> Rdp:
+        releases = SHARES if has_survey else ("rows", "scores")
+        return np.asarray(sum(gaussian(self.side_multiplier(release)) for release in releases))
+
+    def side_multiplier(self, release: str) -> float:
+        return exact_multiplier(SHARES[release] * self.epsilon, self.training_delta)
 
     def shrinkage(self, round_number: int) -> float:
         """Of the clipping bound and the learning rate."""
@@ -188,8 +202,8 @@ class Record(Promise):
     def steps(self, job: Job, rows: int, task: Task) -> Steps:
         """`rows` is the noisy count, so that nothing here depends on the true one."""
         batches = max(1, round(rows / (job.batch_size or max(SMALLEST_BATCH, rows / MOST_STEPS))))
-        shares = (COUNT_SHARE, SCORES_SHARE) + (() if job.has_public_encoding else (LEVELS_SHARE, SUMS_SHARE))
-        multiplier = _sgd_multiplier(self, batches, self.turns_in(job) * job.epochs * batches, shares)
+        steps = self.turns_in(job) * job.epochs * batches
+        multiplier = _sgd_multiplier(self, batches, steps, not job.has_public_encoding)
         clip = self.clip * self.shrinkage(task.round)
         return Steps(
             math.ceil(min(1, task.work) * job.epochs * batches), 1 / batches, rows / batches, multiplier, clip
@@ -197,8 +211,8 @@ class Record(Promise):
 
 
 @lru_cache(maxsize=1024)
-def _sgd_multiplier(promise: Record, batches: int, steps: int, shares: tuple[float, ...]) -> float:
-    besides = sum(gaussian(promise.side_multiplier(share)) for share in shares)
+def _sgd_multiplier(promise: Record, batches: int, steps: int, has_survey: bool) -> float:
+    besides = promise.besides_training(has_survey)
     return multiplier_for(
         lambda z: besides + steps * poisson(1 / batches, z), promise.epsilon, promise.training_delta
     )

@@ -22,7 +22,7 @@ from fedcore.preparing.agreement import revised
 from fedcore.preparing.encoding import column_of
 from fedcore.preparing.findings import MOST_LEVELS, Inspector
 from fedcore.preparing.moments import signed_log
-from fedcore.privacy.promises import LEVELS_SHARE, SUMS_SHARE, Record
+from fedcore.privacy.promises import Record
 from fedcore.tables import Column, value_key
 from fedcore.tables.column import Floats
 from fedcore.tables.spelling import tidy
@@ -77,7 +77,7 @@ class PrivateInspector(Inspector):
         from scipy.special import ndtri
 
         promise, columns = self._promise, len(draft.features) + 1
-        deviation = promise.side_multiplier(LEVELS_SHARE) * math.sqrt(columns)
+        deviation = promise.side_multiplier("levels") * math.sqrt(columns)
         chance = (promise.delta - promise.training_delta) / columns
         threshold = 1 - deviation * ndtri(chance)
 
@@ -120,7 +120,7 @@ def _tally(column: Column, kind: str) -> tuple[Sequence[str], Floats]:
 
 
 def _sums_deviation(promise: Record, columns: int) -> float:
-    return promise.side_multiplier(SUMS_SHARE) * math.sqrt(MOMENTS * columns)
+    return promise.side_multiplier("sums") * math.sqrt(MOMENTS * columns)
 
 
 class PrivateSurvey(scaling.Survey):

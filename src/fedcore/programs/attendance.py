@@ -64,6 +64,7 @@ class Attendance:
             question=question,
             number=self._surveyed.get(site_id, 0),
             step=step,
+            again=bool(self._job.dp) and self.started and self._roster.sites[site_id].joined,
         )
         self._port.send(site_id, welcome)
 

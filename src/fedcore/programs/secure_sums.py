@@ -42,7 +42,8 @@ class SecureSums:
         run = self._run
         compute = partial(run.port.compute, light=ring.size < LIGHT_WEIGHTS // 10)
         present = {site: advert for site, advert in adverts.items() if run.attendance.is_present(site)}
-        return await SecureSum(ring, present, run.job.fewest_updates, partial(self._ask, ring), compute).run(
+        occasion, ask = f"{run.progress.run}/{run.model.version}", partial(self._ask, ring)
+        return await SecureSum(ring, present, run.job.fewest_updates, occasion, ask, compute).run(
             weights, bound
         )
 

@@ -88,7 +88,9 @@ async def _summed_securely(
                 raise Mismatch(site, OFF_THE_POINT)
             yield site, turn, np.frombuffer(turn.masked, np.uint8) if turn.masked else None
 
-    total = await SecureSum(ring, adverts, run.job.fewest_updates, ask, run.port.compute).run()
+    total = await SecureSum(
+        ring, adverts, run.job.fewest_updates, run.progress.run, ask, run.port.compute
+    ).run()
     *features, target = (tuple(part.tolist()) for part in total.sums["sums"].split(lengths))
     return {"": Sums(features=tuple(features), target=target)}
 

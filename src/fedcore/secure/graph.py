@@ -1,9 +1,10 @@
 """Who shares masks with whom. In a large group each site has only some neighbours (Bell et al. 2020)."""
 
 import math
-import secrets
 from collections.abc import Sequence
 from functools import lru_cache
+
+from fedcore.randomness import generator
 
 LOSS = 0.3  # the share of a group that may drop out at random
 FAILURE = 1e-3  # the chance that this many leave some site with too few neighbours
@@ -29,9 +30,9 @@ def degree(size: int, minimum: int) -> int:
     return size - 1
 
 
-def neighbours_of(sites: Sequence[str], minimum: int) -> dict[str, list[str]]:
-    """The sites stand in a ring in random order, and each has the nearest on both sides."""
+def neighbours_of(sites: Sequence[str], minimum: int, occasion: str) -> dict[str, list[str]]:
+    """The sites stand in a ring, shuffled by the occasion, and each has the nearest on both sides."""
     size, count = len(sites), degree(len(sites), minimum)
-    ring = secrets.SystemRandom().sample(sites, size) if count < size - 1 else sites
+    ring = [sites[place] for place in generator(0, occasion).permutation(size)]
     offsets = [*range(1, count - count // 2 + 1), *range(-(count // 2), 0)]
     return {site: [ring[(place + offset) % size] for offset in offsets] for place, site in enumerate(ring)}

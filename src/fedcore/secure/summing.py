@@ -30,12 +30,18 @@ class Total(NamedTuple):
 
 class SecureSum:
     def __init__(
-        self, ring: Ring, adverts: Mapping[str, Advert], minimum: int, ask: Ask, compute: Compute
+        self,
+        ring: Ring,
+        adverts: Mapping[str, Advert],
+        minimum: int,
+        occasion: str,
+        ask: Ask,
+        compute: Compute,
     ) -> None:
         if len(adverts) < minimum:
             raise BadUpdate(f"a secure sum needs {minimum} sites, and had {len(adverts)}")
         self._ring, self._adverts, self._ask, self._compute = ring, adverts, ask, compute
-        self._neighbours = neighbours_of(sorted(adverts), minimum)
+        self._neighbours = neighbours_of(sorted(adverts), minimum, occasion)
         self._threshold = threshold_for(len(next(iter(self._neighbours.values()))), minimum)
         self._total = np.zeros(ring.nbytes, np.uint8)
 

@@ -36,6 +36,7 @@ class Heart(Dataset):
 
     targets = ("disease",)
     categories = tuple(CODES)
+    deals_its_fold = True
     public = Preparation(
         format="heart",
         inputs=InputSpec(),
