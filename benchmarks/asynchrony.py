@@ -78,6 +78,7 @@ def against_sync(folder, seeds):
         "Sooner",
         "Sync, first half",
         "Sooner",
+        "Semi-async with `balanced`",
     ]
     for name, (common, tunings) in sets.items():
         for label, speeds in SPREADS.items():
@@ -85,11 +86,13 @@ def against_sync(folder, seeds):
             buffers = [common["per_round"] * 3 // 4, common["per_round"] // 2]
             cells = [run | own | {"buffer": buffer} for buffer in buffers for own in tunings]
             default = run | {"mode": "semi-async"}
-            ours, *times = (
-                runs.to_goal.fillna(math.inf).mean() for runs in watched_all([default, *cells], seeds)
+            cells = [default, default | {"selector": "balanced"}, *cells]
+            ours, balanced, *times = (
+                runs.to_goal.fillna(math.inf).mean() for runs in watched_all(cells, seeds)
             )
             best = [min(times[: len(tunings)]), min(times[len(tunings) :])]
-            yield [name, label, f"{ours:.2f}", *(t for s in best for t in (f"{s:.2f}", f"{s / ours:.1f}x"))]
+            sync = (cell for own in best for cell in (f"{own:.2f}", f"{own / ours:.1f}x"))
+            yield [name, label, f"{ours:.2f}", *sync, f"{balanced:.2f}"]
 
 
 def slow_classes(folder, seeds):
