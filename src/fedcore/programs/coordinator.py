@@ -58,6 +58,7 @@ class Coordinator:
                 for site_id in missing:
                     run.roster.sites[site_id].missed += 1
             self._dispatcher.expire_all()
+        await run.saved()  # an empty round has had no update to wait for it
         has_stepped = False
         try:
             if self._secure:
