@@ -20,6 +20,7 @@ from torch import nn
 import fedcore
 from fedcore.aggregation import Update
 from fedcore.data import Rows
+from fedcore.data.population import SharedSet, hold
 from fedcore.errors import Refused
 from fedcore.identity import authority
 from fedcore.job import make_job
@@ -29,12 +30,14 @@ from fedcore.messages import Task
 from fedcore.preparation import InputSpec, Preparation, Target
 from fedcore.privacy import accounting, promise_of
 from fedcore.privacy.accounting import epsilon_of, exact_multiplier
-from fedcore.privacy.budget import SiteBudget, Terms
+from fedcore.privacy.budget import Budget, SiteBudget, Terms
 from fedcore.privacy.central import NoisyMean
+from fedcore.privacy.discretion import Discretion
 from fedcore.privacy.promises import Central, Scheme, Steps
 from fedcore.privacy.sgd import PrivateDescent, RowGradients
 from fedcore.programs.plan import make_plan
 from fedcore.selection import Candidates, Site
+from fedcore.tables import Reading
 from fedcore.training.objectives import objective_for
 
 DATA = os.environ.get("FEDCORE_DATA")
@@ -527,3 +530,16 @@ def test_a_budget_that_leaves_nothing_for_training_is_refused_at_once():
         make_plan(make_job({"target": "y", "dp": "record:epsilon=500"}))
     for dp in ("record:epsilon=100", "record:epsilon=0.1,delta=2e-12"):
         assert make_plan(make_job({"target": "y", "dp": dp}))
+
+
+@pytest.mark.skipif(not DATA, reason="needs FEDCORE_DATA")
+def test_one_more_row_moves_no_other_between_training_and_test(tmp_path):
+    lines = Path(DATA, "heart_disease/processed.cleveland.data").read_text().splitlines()
+    job, budget, tests = make_job({"data": "heart", "dp": "record:epsilon=1"}), Budget(), []
+    for count in (200, 201):
+        (path := tmp_path / "processed.cleveland.data").write_text("\n".join(lines[:count]))
+        holding = hold(SharedSet(job, Reading(), f"heart:{path}").whole(job), 0, "a")
+        tests.append(
+            Discretion(promise_of(job), job, "a", budget, seed=None, measured=False).divided(holding).test
+        )
+    assert set(tests[0]) <= set(tests[1]) <= {*tests[0], len(holding.samples) - 1} and len(tests[0])

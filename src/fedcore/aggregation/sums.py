@@ -20,19 +20,19 @@ class RunningSum:
 
     def __init__(self, like: Tensor) -> None:
         self._dtype = like.dtype
-        self._blocks = allocate(torch.float64, len(like)).zero_().split(BLOCK)
+        self.blocks = allocate(torch.float64, len(like)).zero_().split(BLOCK)
         self._size = len(like)
 
     def add(self, values: Tensor, weight: float) -> None:
         if self._size > BLOCK:
-            for total, block in zip(self._blocks, values.split(BLOCK), strict=True):
+            for total, block in zip(self.blocks, values.split(BLOCK), strict=True):
                 total.add_(block, alpha=weight)
         elif self._size:
-            self._blocks[0].add_(values, alpha=weight)
+            self.blocks[0].add_(values, alpha=weight)
 
     def divided_by(self, divisor: float) -> Tensor:
         result = allocate(self._dtype, self._size)
-        for total, block in zip(self._blocks, result.split(BLOCK), strict=True):
+        for total, block in zip(self.blocks, result.split(BLOCK), strict=True):
             block.copy_(total / divisor)
         return result
 

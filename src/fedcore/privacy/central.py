@@ -9,7 +9,7 @@ from torch import Tensor
 from fedcore.aggregation import Aggregate, Aggregator, Update
 from fedcore.aggregation.sums import RunningSum, length
 from fedcore.keystream import Keystream
-from fedcore.privacy.promises import Central, Scheme, clipped
+from fedcore.privacy.promises import Central, Scheme
 from fedcore.selection import Candidates, Selector, Site
 from fedcore.selection.draws import Random
 
@@ -32,29 +32,29 @@ class NoisyMean(Aggregator):
         return self.recall("bound", self.promise.clip)
 
     def add(self, update: Update) -> None:
-        balance = 0.5 if length(update.delta) <= self.bound else -0.5
-        self.add_sum(clipped(update.delta.double(), self.bound), update.discount, balance)
+        excess = max(1.0, length(update.delta) / self.bound)
+        self.add_sum(update.delta, update.discount / excess, 0.5 if excess == 1 else -0.5)
         self._shares[update.site] = 1 / self._cohort
 
     def add_sum(self, deltas: Tensor, weight: float, balance: float) -> None:
         """Of clipped updates. `balance` is half of those within the bound, less half of the others."""
-        self._sum = self._sum or RunningSum(deltas)
+        self._sum = self._sum or RunningSum(self.overview.model.trainable)
         self._sum.add(deltas, weight)
         self._balance += balance
 
     def result(self) -> Aggregate:
         weights, statistics, counters = self.overview.model
         noise = Keystream.of(self._seed, "central", self.overview.version)
-        total = noise.normal(len(weights)).mul_(self.multiplier * self.bound / self._cohort)
-        if self._sum:
-            total += self._sum.divided_by(self._cohort)
+        total = self._sum or RunningSum(weights)
+        for block in total.blocks:
+            block.add_(noise.normal(len(block)), alpha=self.multiplier * self.bound)
         if self.promise.adapt:
             within = 0.5 + (self._balance + self._count_noise * float(noise.normal(1))) / self._cohort
             # Where the share is mostly noise, the bound must move slowly or it would wander off.
             rate = self.promise.adapt * min(1, self._cohort / self._count_noise / 4)
             bound = self.bound * math.exp(-rate * (within - self.promise.quantile))
             self.remember(bound=min(bound, LARGEST_BOUND))
-        return Aggregate(total.to(weights.dtype), statistics, counters, self._shares)
+        return Aggregate(total.divided_by(self._cohort), statistics, counters, self._shares)
 
     def reset(self) -> None:
         self._sum, self._balance, self._shares = None, 0.0, {}

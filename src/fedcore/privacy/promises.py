@@ -10,6 +10,7 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
+from fedcore.aggregation.blocks import BLOCK
 from fedcore.aggregation.sums import length
 from fedcore.errors import Refused
 from fedcore.job import EXTERNAL, Job
@@ -26,10 +27,6 @@ SHARES = {"rows": 0.2, "scores": 0.2, "levels": 0.4, "sums": 0.25}
 SMALLEST_BATCH, MOST_STEPS = 64, 16  # in an epoch, if the job sets no batch size
 
 Sampling = Literal["poisson", "fixed"]
-
-
-def clipped(delta: Tensor, bound: float) -> Tensor:
-    return delta if (own := length(delta)) <= bound else delta.mul_(bound / own)
 
 
 @dataclass(kw_only=True, frozen=True)
@@ -137,14 +134,16 @@ class Local(Promise):
 
     def released(self, job: Job, delta: Tensor, noise: Keystream) -> Tensor:
         """Any two clipped updates are at most twice the bound apart."""
-        turns, wide = self.turns_in(job), delta.double()
+        turns = self.turns_in(job)
         if self.noise == "laplace":
-            wide *= self.clip / max(self.clip, float(torch.linalg.vector_norm(wide, 1)))
-            wide.add_(noise.laplace(len(wide)), alpha=2 * self.clip * turns / self.epsilon)
+            own = float(torch.linalg.vector_norm(delta, 1, dtype=torch.float64))
+            draw, scale = noise.laplace, 2 * self.clip * turns / self.epsilon
         else:  # Gaussian releases compose exactly into one
-            deviation = 2 * self.clip * math.sqrt(turns) * exact_multiplier(self.epsilon, self.delta)
-            clipped(wide, self.clip).add_(noise.normal(len(wide)), alpha=deviation)
-        return wide.to(delta.dtype)
+            own, draw = length(delta), noise.normal
+            scale = 2 * self.clip * math.sqrt(turns) * exact_multiplier(self.epsilon, self.delta)
+        for block in delta.split(BLOCK):  # in float64, so that rounding comes only after the noise
+            block.copy_(draw(len(block)).mul_(scale).add_(block, alpha=self.clip / max(self.clip, own)))
+        return delta
 
 
 class Steps(NamedTuple):
