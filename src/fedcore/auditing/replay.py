@@ -4,6 +4,7 @@ import copy
 import statistics
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +29,18 @@ from fedcore.selection import SELECTORS, Selector
 ROUNDING = 1e-5  # of a model's largest weight: sums come out differently on other processors
 ARITHMETIC = ("aggregator", "server_step", "staleness", "codec", "split")
 # The rest plays no part in a step, and may name files, which are not to be opened.
-IRRELEVANT = {"model": "linear", "data": "digits", "local": "plain", "modulation": "steady", "explain": False}
-IRRELEVANT_TOO = dict.fromkeys(["partition", "public", "dp", "event"]) | {"tensorboard": False}
+IRRELEVANT = {
+    "model": "linear",
+    "data": "digits",
+    "local": "plain",
+    "modulation": "steady",
+    "explain": False,
+    "tensorboard": False,
+    "partition": None,
+    "public": None,
+    "dp": None,
+    "event": None,
+}
 
 
 def code_in(job: Job) -> list[str]:
@@ -47,8 +58,9 @@ class Replay:
         self.weighs_by_rows = (
             selector == job.selector and type(SELECTORS.build(selector)).weight is Selector.weight
         )
-        self.job = job.model_copy(update=IRRELEVANT | IRRELEVANT_TOO | {"selector": selector})
+        self.job = job.model_copy(update=IRRELEVANT | {"selector": selector})
         self._layout = history.layout
+        self._start = lru_cache(maxsize=1)(self._kept)  # the updates of a round share theirs
         self._saved: dict[int, tuple[GlobalModel, int, dict[str, Any]]] = {}
         self.rounds = self.updates = self.all_rows = 0
         self.rows: Mapping[str, int] = {}
@@ -113,7 +125,7 @@ class Replay:
         claim, plan = entry["claim"], self._plan
         reply = Reply(**{key: claim[key] for key in ("task", "examples", "work", "withheld", "metrics")})
         task = Task(id=reply.task, kind="train", **entry["terms"])
-        start = self._kept(self._history.seals[claim["head"]]["model"])
+        start = self._start(self._history.seals[claim["head"]]["model"])
         tensors = {} if reply.withheld else self._kept(claim["sha256"])
         if self.weighs_by_rows and entry["weight"] != reply.examples:
             raise BadUpdate(f"site {claim['site']} signed for other rows than it was given weight for")

@@ -55,21 +55,19 @@ def _trust_in(certs: Path) -> Trust:
 
 def _check_end(folder: Path, history: History) -> Iterator[str]:
     seal = history.last_seal
-    if "file" not in seal:
+    if not (has_finished := "file" in seal):
         if (folder / SUMMARY).exists():
             raise Tampered("The run has finished, but its ledger has no last seal, so it was cut short.")
         yield f"The run has not finished. Entries after {seal['number']:,} are not sealed yet."
-        if (folder / MODEL).exists() and _moving_digest(read_model(folder / MODEL), history.layout) != seal[
-            "model"
-        ]:
-            raise Tampered(f"{folder / MODEL} is not the model that the ledger ends with.")
-        return
-    if history.length > seal["number"]:
+    elif history.length > seal["number"]:
         raise Tampered(f"Entry {seal['number'] + 1:,} was added after the last seal.")
-    if (folder / MODEL).exists():
-        state, layout = read_model(folder / MODEL), history.layout
-        if sha256(state) != seal["file"] or _moving_digest(state, layout) != seal["model"]:
-            raise Tampered(f"{folder / MODEL} is not the model that the ledger ends with.")
+    if not (folder / MODEL).exists():
+        return
+    state = read_model(folder / MODEL)
+    is_another_file = has_finished and sha256(state) != seal["file"]
+    if is_another_file or _moving_digest(state, history.layout) != seal["model"]:
+        raise Tampered(f"{folder / MODEL} is not the model that the ledger ends with.")
+    if has_finished:
         yield f"{MODEL} is its last version, {seal['version']:,}."
 
 

@@ -81,10 +81,8 @@ class Courier:
         if not self.needs_start(task):
             return self._signed(reply, tensors)
         if guard and guard.discretion:
-            reply, delta = (
-                guard.discretion.reply(task, reply),
-                guard.discretion.update(task, layout, tensors, start),
-            )
+            reply = guard.discretion.reply(task, reply)
+            delta = guard.discretion.update(task, layout, tensors, start)
             tensors = layout.changed_by(delta, start, start)
         else:
             delta = layout.change(tensors, start)

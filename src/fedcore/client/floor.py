@@ -6,8 +6,7 @@ from fedcore.defaults import FEWEST_IN_A_SUM
 from fedcore.errors import Refused
 from fedcore.job import Job
 from fedcore.privacy import promise_of
-
-USUAL_DELTA = 1e-5
+from fedcore.privacy.promises import USUAL_DELTA
 
 
 @dataclass(frozen=True, kw_only=True)

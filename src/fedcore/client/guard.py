@@ -12,12 +12,12 @@ from fedcore.identity.signing import Identity
 from fedcore.job import Job
 from fedcore.layout import PACKED, Layout, Tensors, Weights, is_finite
 from fedcore.ledger.witness import Witness
-from fedcore.messages import WITH_THE_MODEL, Failure, Findings, Reply, Task, Turn, Welcome
+from fedcore.messages import WITH_THE_MODEL, Failure, Findings, Reply, Step, Task, Turn, Welcome
 from fedcore.preparation import Levels, Outline, Sums
 from fedcore.preparing.findings import Inspector
 from fedcore.privacy import Central
 from fedcore.privacy.discretion import Discretion
-from fedcore.secure.masker import Masker
+from fedcore.secure.masker import Answered, Masker
 from fedcore.secure.terms import Term, UpdateTerm
 
 Response = tuple[Reply | Failure, Tensors]
@@ -56,7 +56,7 @@ class Guard:
         assert welcome.question
         found: Outline | Levels | Sums | Turn
         if welcome.step:
-            found = self._survey_step(welcome)
+            found = self._survey_step(welcome.step)
         elif self.discretion:
             found = self.discretion.findings(holding, welcome.question, welcome.preparation)
         else:
@@ -66,12 +66,15 @@ class Guard:
             found = self._masker.hold(Term({"sums": torch.tensor(flat, dtype=torch.float64)}), 1)
         return Findings(number=welcome.number, findings=found)
 
-    def _survey_step(self, welcome: Welcome) -> Turn:
+    def _answer(self, step: Step | None) -> Answered:
+        if not (self._masker and step):
+            raise BadUpdate("the job has no secure sums")
+        return self._masker.answer(step)
+
+    def _survey_step(self, step: Step) -> Turn:
         try:
-            if not (self._masker and welcome.step):
-                raise BadUpdate("the job has no secure sums")
-            turn, masked = self._masker.answer(welcome.step)
-            if welcome.step.phase == "unmask":  # the difference of two such sums would be one site's
+            turn, masked = self._answer(step)
+            if step.phase == "unmask":  # the difference of two such sums would be one site's
                 others = frozenset(site for site, _ in turn.revealed)
                 if (self._surveyed_with or others) != others:
                     raise BadUpdate("its table has been summed with other sites' already")
@@ -94,15 +97,11 @@ class Guard:
 
     def _step(self, task: Task) -> Response:
         try:
-            if not (self._masker and task.step):
-                raise BadUpdate("the job has no secure sums")
-            turn, masked = self._masker.answer(task.step)
+            turn, masked = self._answer(task.step)
         except BadUpdate as error:
             return Failure(task=task.id, reason=f"a refusal: {error}"), {}
-        reply, tensors = (
-            Reply(task=task.id, turn=turn),
-            {} if masked is None else {PACKED: torch.from_numpy(masked)},
-        )
+        reply = Reply(task=task.id, turn=turn)
+        tensors = {} if masked is None else {PACKED: torch.from_numpy(masked)}
         if tensors and self._examples is not None:
             return self.signed(reply.model_copy(update={"examples": self._examples}), tensors)
         return reply, tensors

@@ -27,9 +27,8 @@ class Sent(NamedTuple):
 
 
 def pieces_of(job: Job) -> tuple[Codec, Split]:
-    return CODECS.build(job.codec) if job.codec else Exact(), SPLITS.build(
-        job.split
-    ) if job.split else Split()
+    codec = CODECS.build(job.codec) if job.codec else Exact()
+    return codec, SPLITS.build(job.split) if job.split else Split()
 
 
 def classes_in(preparation: Preparation | None) -> int:

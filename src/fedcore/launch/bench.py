@@ -58,11 +58,8 @@ def bench(
     population: Population, certs: Path, out: Path | None, workers: int | None, listener: Listener
 ) -> dict[str, Any]:
     job, sites = population.job, site_ids(population.names)
-    plan, devices, attackers = (
-        make_plan(job, names=sites, command="bench"),
-        Devices(job),
-        attack_of(job).attackers(job),
-    )
+    plan = make_plan(job, names=sites, command="bench")
+    devices, attackers = Devices(job), attack_of(job).attackers(job)
     provide_local(certs, sites, hosts=[])
     for site in sites:
         site_credentials(certs, site)

@@ -151,10 +151,8 @@ class BuiltInSite:
             )
             if task.kind == "train":
                 self._memory.file(task, state)
-            elif (
-                state and task.kind == "evaluate" and self._worker.is_personal
-            ):  # no other machine has this model
-                self.save_model()
+            elif state and task.kind == "evaluate" and self._worker.is_personal:
+                self.save_model()  # no other machine has this model
         except Exception as error:
             report_failure(link, task, error)
             self._failures += 1

@@ -113,7 +113,10 @@ class Combination:
         sizes = {"clients": job.clients, "buffer": job.buffer or FEWEST_IN_A_SUM}
         sizes |= {"per_round": job.per_round} if job.mode == "sync" and job.per_round < job.clients else {}
         if job.fewest_updates < 2:
-            self._fault(f"--quorum 1 cannot go with {SECURE}: a sum of one hides nothing.", {"quorum": 3})
+            self._fault(
+                f"--quorum 1 cannot go with {SECURE}: a sum of one hides nothing.",
+                {"quorum": FEWEST_IN_A_SUM},
+            )
         if not job.quorum and (small := [option for option, size in sizes.items() if size < FEWEST_IN_A_SUM]):
             self._fault(
                 f"{flag(small[0])} {sizes[small[0]]} is too few for {SECURE}: from a sum of two, each site "

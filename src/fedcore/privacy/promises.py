@@ -21,6 +21,7 @@ from fedcore.presets import POOLED
 from fedcore.privacy import accounting
 from fedcore.privacy.accounting import Rdp, epsilon_of, exact_multiplier, gaussian, multiplier_for, poisson
 
+USUAL_DELTA = 1e-5
 # A release besides training gets the noise that it would need for this share of epsilon, were it alone.
 SHARES = {"rows": 0.2, "scores": 0.2, "levels": 0.4, "sums": 0.25}
 
@@ -35,7 +36,7 @@ class Promise:
     is_kept_by_sites: ClassVar[bool] = True  # they add the noise and count the budget themselves
 
     epsilon: Annotated[float, Field(ge=0.05, le=1000)]
-    delta: Annotated[float, Field(ge=1e-15, le=1e-3)] = 1e-5
+    delta: Annotated[float, Field(ge=1e-15, le=1e-3)] = USUAL_DELTA
     turns: PositiveInt | None = None  # that each site's budget pays for
 
     def turns_in(self, job: Job) -> int:
@@ -173,10 +174,8 @@ class Record(Promise):
                 {"dp": f"local:epsilon={self.epsilon:g}"},
             )
 
-        if (
-            epsilon_of(self.besides_training(not job.has_public_encoding), self.training_delta)
-            > 0.9 * self.epsilon
-        ):
+        besides = self.besides_training(not job.has_public_encoding)
+        if epsilon_of(besides, self.training_delta) > 0.9 * self.epsilon:
             raise Refused(
                 f"--dp {job.dp} would leave nothing for training. Keep epsilon from 0.1 to 100, and "
                 "delta over 1e-12."

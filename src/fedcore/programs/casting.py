@@ -64,8 +64,7 @@ class Casting:
             for questions in self._selector.questions(self._free, count, random):
                 async for question, answer in self.ask(questions):
                     try:
-                        if answer.fault or answer.reply.withheld:
-                            raise BadUpdate(answer.fault or "it withheld its answer")
+                        answer.require_whole()
                         self._selector.heard(question, answer.reply, answer.tensors)
                     except BadUpdate as error:
                         self._run.reject(answer.site, str(error))

@@ -56,8 +56,7 @@ async def _summed(run: Run, scoring: Objective | Tally, specs: Specs) -> tuple[T
     async for answer in _ask_everyone(run, "evaluate", run.transfer.sums_specs(specs)):
         site = answer.site
         try:
-            if answer.fault or answer.reply.withheld:
-                raise BadUpdate(answer.fault or "it withheld its answer")
+            answer.require_whole()
             rows = scoring.rows_in(sums := run.transfer.unpack_sums(answer.tensors, specs))
             most = math.inf if run.job.dp else most_held_out(site.examples) if site.turns else most_rows
             if rows is None or rows > most:
@@ -114,8 +113,7 @@ async def explain(run: Run) -> None:
         [answer async for answer in answers], key=lambda answer: natural_order(answer.site.id)
     ):
         try:
-            if answer.fault or answer.reply.withheld:
-                raise BadUpdate(answer.fault or "it withheld its answer")
+            answer.require_whole()
             pool.add(answer.site.id, answer.site.examples, answer.tensors)
         except BadUpdate as error:
             run.reject(answer.site, str(error))

@@ -107,7 +107,7 @@ class Coordinator:
         """What must be durable before a new model goes anywhere."""
         run = self._run
         if run.spending:
-            run.roster.retired.update(await run.port.compute(partial(run.spending.charge, list(shares))))
+            run.roster.retire(await run.port.compute(partial(run.spending.charge, list(shares))))
         if run.books:
             trust = {site: standing.trust for site, standing in standings.items()}
             run.books.add("aggregated", shares=shares, trust=trust, rounds=run.progress.rounds)

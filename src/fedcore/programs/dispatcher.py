@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fedcore.errors import BadUpdate
 from fedcore.layout import Tensors
 from fedcore.messages import Advert, Failure, Findings, Frozen, Goodbye, Ready, Remind, Reply, Task
 from fedcore.programs.attendance import Attendance, Log
@@ -46,6 +47,10 @@ class Answer(NamedTuple):
     reply: Reply
     tensors: Tensors
     fault: str | None
+
+    def require_whole(self) -> None:
+        if self.fault or self.reply.withheld:
+            raise BadUpdate(self.fault or "it withheld its answer")
 
 
 class Dispatcher:
@@ -145,7 +150,7 @@ class Dispatcher:
 
     def _retire(self, site_id: str, is_spent: bool) -> None:
         if is_spent:
-            self._roster.retired.add(site_id)
+            self._roster.retire([site_id])
 
     def _ready(self, site_id: str, ready: Ready) -> None:
         admitted = self._attendance.ready(site_id, ready)

@@ -61,9 +61,8 @@ class Folding:
     def _received(self, model: GlobalModel, given: Contribution) -> tuple[Tensor, Sent, Tensors]:
         """The weights that its change is measured from, that change, and its buffers."""
         plan, layout, present = self._plan, model.layout, model.weights.trainable
-        if (
-            given.reply.withheld
-        ):  # with feedback the site will send it later, so an estimate would count twice
+        if given.reply.withheld:
+            # With feedback the site will send it later, so an estimate would count twice.
             delta = torch.zeros_like(present) if plan.codec.feedback else plan.selector.stand_in(present)
             return present, Sent(delta), model.segments
         own_start = layout.widen_role(given.start, "trainable")

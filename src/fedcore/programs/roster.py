@@ -32,6 +32,7 @@ class Roster:
         self.retired: set[str] = set()  # their privacy budgets are used up
         self._unused = 0  # no share before this one is without a holder
         self.members = {site.id for site in self.sites.values() if site.joined and not site.left}
+        self.unspent = set(self.members)  # less the retired; kept, since `active` is read for every task
         self.changes = 0  # to `members`
         self._timed = {site.id: site for site in self.sites.values() if site.seconds is not None}
 
@@ -54,16 +55,23 @@ class Roster:
         self._holders[share] -= 1
         self._unused = min(self._unused, share)
         self.members.discard(site_id)
+        self.unspent.discard(site_id)
         self.changes += 1
 
     @property
     def active(self) -> int:
         """How many members may be chosen."""
-        return len(self.members) - len((self.quarantined | self.retired) & self.members)
+        return len(self.unspent) - len(self.quarantined & self.unspent)
+
+    def retire(self, site_ids: Sequence[str]) -> None:
+        self.retired.update(site_ids)
+        self.unspent.difference_update(site_ids)
 
     def set_left(self, site: Site, left: bool) -> None:
         site.left = left
         (self.members.add if site.joined and not left else self.members.discard)(site.id)
+        is_unspent = site.id in self.members and site.id not in self.retired
+        (self.unspent.add if is_unspent else self.unspent.discard)(site.id)
         self.changes += 1
 
     def credible_rows(self, site: Site) -> int:

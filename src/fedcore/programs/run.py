@@ -70,7 +70,7 @@ class Run:
         self.spending = plan.noisy and Spending(
             plan.noisy, folder, resumed=self.resumed, is_simulated=port.virtual
         )
-        self.roster.retired.update(self.spending.retired if self.spending else ())
+        self.roster.retire(self.spending.retired if self.spending else ())
         if checkpoint and state:
             self._restore(state, checkpoint.tensors)
         elif plan.preparation:

@@ -106,9 +106,9 @@ class SecureSums:
                     )
                 )
         _record(figures, scoreboard)
-        for site in sites if run.books else ():
-            assert run.books
-            run.books.add("update", **self._entries[site], weight=rows[site], discount=discounts[site])
+        if run.books:
+            for site in sites:
+                run.books.add("update", **self._entries[site], weight=rows[site], discount=discounts[site])
         return [
             Accepted(o.site, o.task.id, ages[s], discounts[s], run.span_of(o), rows[s] / summed_rows)
             for s, o in ((site, offers[site]) for site in sites)

@@ -33,5 +33,5 @@ def is_out_of_budget(run: Run) -> bool:
     """Whether too few of the sites that are here have any left. The absent are not waited for."""
     if not is_stalled_by_budget(run):
         return False
-    able = run.roster.members - run.roster.retired - run.roster.quarantined
+    able = run.roster.unspent - run.roster.quarantined
     return sum(map(run.attendance.is_present, able)) < run.plan.pace.minimum

@@ -58,10 +58,8 @@ class Hosts:
             if share in self._members:
                 self._members.move_to_end(share)
                 return self._members[share]
-            holding, discretion = (
-                self._population.as_trained(share),
-                discretion_for(self.worker.job, self._names[share]),
-            )
+            holding = self._population.as_trained(share)
+            discretion = discretion_for(self.worker.job, self._names[share])
             member = self.worker.enrol(
                 self._names[share],
                 discretion.divided(holding) if discretion else holding,
