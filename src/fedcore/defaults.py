@@ -9,6 +9,22 @@ PUBLICLY_ENCODED = (*GENERATED, "femnist", "heart")
 BY_RECORD = ("record", "mapa")
 FEWEST_IN_A_SUM = 3  # from a secure sum of two, each site could work out the other's part
 
+EQUAL_MEAN = "fedavg:by_size=false"
+# Where no weights travel, the server takes the exact mean of what does.
+KNOWLEDGE_ONLY = {"mode": "sync", "aggregator": EQUAL_MEAN, "server_step": "sgd", "codec": None}
+PERSONAL = (
+    "finetune",
+    "fedbn",
+    "fedrep",
+    "ditto",
+    "pfedme",
+    "per-fedavg",
+    "fedrod",
+    "anchored",
+    "fedproto",
+    "fedmd",
+)
+
 # A run whose rate decays also gets momentum at the server; see `server_step_for`.
 _SETTLING = {"lr_decay": 1.0}
 _TABLE = _SETTLING | {"lr": 0.05, "penalty": 5.0, "balance": 0.25}
@@ -68,6 +84,14 @@ _IMPLIED: dict[tuple[str, str], dict[str, Any]] = {
     ("selector", "safa"): _PACED | {"max_staleness": 5},
     ("selector", "fedat"): _PACED | {"staleness": "constant"},
     ("selector", "compass"): _PACED,
+    ("selector", "csafl"): _PACED | {"baseline": True},
+    ("selector", "clusterfl"): _OWN_STEP | {"local": "anchored"},
+    ("aggregator", "clusters"): _OWN_STEP | {"baseline": True},
+    ("aggregator", "fedamp"): _OWN_STEP | {"local": "anchored"},
+    **{("local", name): {"baseline": True} for name in PERSONAL},
+    **{("local", name): KNOWLEDGE_ONLY | {"baseline": True} for name in ("fedproto", "fedmd")},
+    ("local", "feddf"): _OWN_STEP,
+    ("local", "scaffold"): {"aggregator": EQUAL_MEAN},
     ("codec", "sign"): {"aggregator": "vote"},
     ("codec", "sketch"): _OWN_STEP | {"aggregator": "fedavg"},
     ("dp", "central"): {"aggregator": "fedavg"},
@@ -88,6 +112,10 @@ def implied_by(given: Mapping[str, Any]) -> dict[str, Any]:
     for (option, name), settings in _IMPLIED.items():
         if named(option) == name:
             implied = settings | implied
+    if given.get("model") == "external":  # such sites run no local rule, and are not scored
+        implied = {option: value for option, value in implied.items() if option not in ("local", "baseline")}
+    if given.get("dp") or given.get("secure_aggregation"):  # a site's own scores stay with it
+        implied.pop("baseline", None)
     # Whoever chooses a discount or the blend of whole models wants just that, with no correction on top.
     if (
         named("mode") in ("semi-async", "async")
@@ -96,6 +124,13 @@ def implied_by(given: Mapping[str, Any]) -> dict[str, Any]:
     ):
         implied = {"aggregator": "fair"} | implied
     return implied
+
+
+def model_for(local: str, usual: str) -> str:
+    """The data's usual model, with the layers that a local rule keeps at the sites."""
+    if _name_in(local) == "fedbn" and _name_in(usual) in ("linear", "mlp", "cnn"):
+        return f"{usual}{',' if ':' in usual else ':'}norm=true"
+    return "mlp" if usual == "linear" and _name_in(local) in ("fedrep", "fedproto") else usual
 
 
 def usual_buffer(per_round: int) -> int:

@@ -18,6 +18,7 @@ from fedcore.defaults import (
     TABLE,
     WITH_EVERY_SITE,
     implied_by,
+    model_for,
     server_step_for,
     split_data,
     suited_to,
@@ -89,7 +90,8 @@ class Job(BaseModel):
     )
     model: str = _option(
         "mlp",
-        "linear, mlp, cnn, gcn, gin, FILE.py:function, or external (sites bring their own loop).  "
+        "linear, mlp, cnn, gcn, gin, FILE.py:function, or external (sites bring their own loop). "
+        "Several, as in 'mlp|cnn', are dealt to the sites.  "
         "[default: by data]",
     )
     init: str | None = _option(None, "A .safetensors file with the initial weights.")
@@ -119,7 +121,7 @@ class Job(BaseModel):
         exclude_if=_is_none,
     )
     public: str | None = _option(
-        None, "For --dp: public or made-up rows, from which the encoding is taken.", exclude_if=_is_none
+        None, "Public or made-up rows: for distillation, or for the encoding under --dp.", exclude_if=_is_none
     )
     secure_aggregation: bool = _option(False, "The server sees only sums over sites.", exclude_if=not_)
     ledger: bool = _option(False, "Keep a signed record of the run, for `fedcore audit`.", exclude_if=not_)
@@ -157,6 +159,11 @@ class Job(BaseModel):
         None, "An accuracy, R2 or C-index; the result says when it was reached.", gt=0, le=1
     )
     explain: bool = _option(False, "After training, pool each site's SHAP values into feature importance.")
+    baseline: bool = _option(
+        False,
+        "Each site also trains alone, to show whether joining helped.  [default: with personal models]",
+        exclude_if=not_,
+    )
     report: bool = _option(True, "Write report.html and its figures.")
     tensorboard: bool = _option(False, "Log each round for TensorBoard.")
 
@@ -170,6 +177,10 @@ class Job(BaseModel):
     dropout: float = _option(0.0, "The chance that a device drops a task.", ge=0, lt=1)
     volunteers: float = _option(0.0, "The share of the clients that offer raw rows.", ge=0, le=1)
     attack: str | None = _option(None, "What some clients do, such as sign-flip:share=0.2.")
+
+    @property
+    def models(self) -> list[str]:
+        return [spec.strip() for spec in self.model.split("|")]
 
     @property
     def has_public_encoding(self) -> bool:
@@ -195,7 +206,10 @@ class Job(BaseModel):
         return {name: spec for name in SITE_CODE if names_a_file(spec := getattr(self, name) or "")}
 
     def to_toml(self) -> str:
-        return tomli_w.dumps({"format": FORMAT, **self.model_dump(exclude_none=True)})
+        settings = self.model_dump(exclude_none=True)
+        if implied_by(settings).get("baseline"):  # or reading the file would turn it on
+            settings["baseline"] = self.baseline
+        return tomli_w.dumps({"format": FORMAT, **settings})
 
 
 SWITCHES = tuple(name for name, field in Job.model_fields.items() if field.annotation is bool)
@@ -221,6 +235,7 @@ def make_job(settings: Mapping[str, Any]) -> Job:
     suited = suited_to(data_format := split_data(job.data)[0], job.mode, job.aggregator, job.dp)
     job = _validate(suited | given)
     dependent: dict[str, Any] = {"per_round": min(job.clients, suited.get("per_round", job.clients))}
+    dependent["model"] = model_for(job.local, job.model)
     if job.selector.partition(":")[0] in WITH_EVERY_SITE:
         dependent["per_round"] = job.clients
     if job.optimizer == "adam":

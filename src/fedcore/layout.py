@@ -25,6 +25,8 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 MOVING: tuple[Role, ...] = ("trainable", "statistic", "counter")
 MAX_MODEL_BYTES = 256 * 2**30
 PACKED = "packed"  # encoded bytes, in place of the trainable segments
+BESIDE = "+"  # starts the name of an entry that travels with a model but is no part of it
+FIXED: tuple[Role, ...] = ("frozen", "private")  # the server has only their initial values
 
 
 class Weights(NamedTuple):
@@ -50,7 +52,8 @@ class Layout:
         self._segments: dict[Role, dict[str, TensorSpec]] = {role: {} for role in (*MOVING, "frozen")}
         for entry in self.entries:
             if entry.role != "alias":
-                segments, segment = self._segments[entry.role], f"{entry.role}.{entry.dtype}"
+                role = "frozen" if entry.role in FIXED else entry.role
+                segments, segment = self._segments[role], f"{role}.{entry.dtype}"
                 start = segments[segment].shape[0] if segment in segments else 0
                 stop = start + math.prod(entry.shape)
                 self.places[entry.name] = Place(segment, start, stop)
@@ -104,11 +107,10 @@ class Layout:
     def with_buffers(self, tensors: Tensors, segments: Tensors) -> dict[str, Tensor]:
         return {**tensors, **{name: segments[name] for name in self.buffers}}
 
-    def among_trainable(self, name: str) -> slice:
-        """Where an entry is in `Weights.trainable`."""
-        segment, start, stop = self.places[name]
-        sizes = [spec.shape[0] for spec in self._segments["trainable"].values()]
-        before = sum(sizes[: list(self._segments["trainable"]).index(segment)])
+    def span(self, name: str) -> slice:
+        """Where an entry is in its part of `Weights`."""
+        (segment, start, stop), segments = self.places[name], self._segments[self.by_name[name].role]
+        before = sum([spec.shape[0] for spec in segments.values()][: list(segments).index(segment)])
         return slice(before + start, before + stop)
 
     def view(self, segments: Tensors, name: str) -> Tensor:
@@ -124,12 +126,13 @@ class Layout:
         }
 
     def unpack(self, segments: Tensors) -> dict[str, Tensor]:
-        """A whole state dict. Aliases are copies, since safetensors refuses shared memory."""
+        """The state dict, less what stays at sites. Aliases are copies: safetensors refuses shared memory."""
         return {
             entry.name: self.view(segments, entry.owner).clone()
             if entry.owner
             else self.view(segments, entry.name)
             for entry in self.entries
+            if self.by_name[entry.owner or entry.name].role != "private" and not entry.name.startswith(BESIDE)
         }
 
     def widen(self, segments: Tensors) -> Weights:
@@ -172,7 +175,7 @@ class Layout:
         """A fingerprint by which two machines learn that frozen weights need not travel."""
         digest = xxhash.xxh3_128()
         for entry in self.entries:
-            if entry.role == "frozen":
+            if entry.role in FIXED:
                 digest.update(bytes_of(state[entry.name]))
         return digest.hexdigest()
 

@@ -20,7 +20,7 @@ Count = Annotated[int, Field(ge=0, lt=2**63)]
 Seconds = Annotated[float, Field(ge=0, le=1e12)]
 Name = Annotated[str, Field(max_length=500)]
 Reason = Annotated[str, Field(max_length=MAX_REASON_LENGTH)]
-Role = Literal["trainable", "statistic", "counter", "frozen", "alias"]
+Role = Literal["trainable", "statistic", "counter", "frozen", "private", "alias"]
 Resource = Literal["speed", "bandwidth", "memory", "battery", "cost"]
 TaskKind = Literal[
     "upload",
@@ -32,6 +32,8 @@ TaskKind = Literal[
     "secure",
     "validate",
     "evaluate",
+    "global",
+    "alone",
     "explain",
     "finish",
 ]
@@ -195,7 +197,7 @@ class Task(Message):
     type: Literal["task"] = "task"
     id: Count
     kind: TaskKind
-    model: Count = 0
+    model: Count = 0  # 1 if the weights are for this site or its cluster, and not the global ones
     version: Count = 0
     round: Count = 0
     turn: Count = 0  # how many training tasks this site had before; it seeds the training
@@ -208,12 +210,15 @@ class Task(Message):
     wanted: Annotated[tuple[Count, ...], Field(max_length=MAX_CLASSES)] = ()  # raw rows of each class
     # The site's last task that counted, then those to which a crash could still roll the run back.
     lineage: Annotated[tuple[Count, ...], Field(max_length=8)] = ()
+    pull: Annotated[float, Field(ge=0, le=1e6)] | None = _seldom(None)  # towards the weights, in ClusterFL
     step: Step | None = _seldom(None)
     head: Head | None = _seldom(None)
 
 
 WITHOUT_WEIGHTS = ("upload", "labels", "rows", "fetch", "secure")
-WITH_THE_MODEL = ("probe", "train", "evaluate", "explain", "finish")  # `validate` comes with another site's
+# `validate` comes with another site's, and `alone` with the initial one.
+WITH_THE_MODEL = ("probe", "train", "evaluate", "global", "explain", "finish")
+CLOSING = ("evaluate", "global", "alone", "explain", "finish")
 
 
 class Remind(Message):

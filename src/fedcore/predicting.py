@@ -2,7 +2,7 @@
 
 import logging
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,9 +13,6 @@ from torch import Tensor, nn
 from fedcore import extras
 from fedcore.data import Rows, Samples
 from fedcore.data.dataset import dataset_of
-from fedcore.data.inputs import Graphs
-from fedcore.data.loading import path_in
-from fedcore.defaults import TABLE, split_data
 from fedcore.errors import Refused
 from fedcore.explain.games import game_of
 from fedcore.explaining import Explanation
@@ -23,6 +20,7 @@ from fedcore.models import build_model
 from fedcore.pieces import names_a_file
 from fedcore.preparation import Preparation
 from fedcore.preparing.encoding import FARTHEST, encode
+from fedcore.preparing.public import read_unlabelled, usable_rows
 from fedcore.runs.claim import MODEL
 from fedcore.runs.model_file import read_description, read_model
 from fedcore.tables import Column, Reading
@@ -76,25 +74,19 @@ class Model:
 
     def _encoded(self, samples: Samples) -> tuple[Indices, Rows]:
         """The rows that can be used, and their inputs."""
-        usable = np.flatnonzero(
-            samples.inputs.node_counts if isinstance(samples.inputs, Graphs) else np.ones(len(samples))
-        )
+        usable = usable_rows(samples)
         rows = encode(samples, usable, torch.empty(len(usable)), self.preparation)
         self._remark_on_strangers(samples, rows.inputs)
         return usable, rows.for_model(self.module)
 
     def read(self, data: Any, reading: Reading) -> Samples:
-        dataset, preparation = dataset_of(self.preparation.format + ":"), self.preparation
         if isinstance(data, (str, os.PathLike)):
-            spec = os.fspath(data)
-            path = path_in(spec if split_data(spec)[0] == preparation.format else f"{TABLE}:{spec}")
-            names = [feature.name for feature in preparation.features]
-            return dataset.read_new(path, replace(reading, expected=names), preparation)
+            return read_unlabelled(data, reading, self.preparation)
         if not hasattr(data, "iloc") or data.ndim != 2:
             raise Refused(f"The rows must be a pandas data frame or a path, not {type(data).__name__}.")
         from fedcore.tables.reading import from_frame
 
-        return dataset.from_table(from_frame(data))
+        return dataset_of(self.preparation.format + ":").from_table(from_frame(data))
 
     def columns(self, samples: Samples) -> list[Column]:
         """A molecule that cannot be read keeps its row, with gaps."""

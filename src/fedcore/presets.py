@@ -34,6 +34,26 @@ METHODS: dict[str, dict[str, Any]] = {
     "fedpaq": _FEDAVG | {"aggregator": "fedavg:by_size=false", "codec": "qsgd"},
     "fetchsgd": _FEDAVG | {"codec": "sketch", "epochs": 1, "batch_size": 2**31},
     "signsgd": {"mode": "sync", "codec": "sign", "epochs": 1, "batch_size": 2**31},
+    **{name: _FEDAVG | {"local": name} for name in ("fednova", "feddf")},
+    "scaffold": _FEDAVG | {"local": "scaffold", "aggregator": "fedavg:by_size=false"},
+    **{
+        name: {"local": name}
+        for name in (
+            "finetune",
+            "fedbn",
+            "fedrep",
+            "ditto",
+            "pfedme",
+            "per-fedavg",
+            "fedrod",
+            "fedproto",
+            "fedmd",
+        )
+    },
+    "fedamp": {"aggregator": "fedamp"},
+    "clustered": {"aggregator": "clusters"},
+    "clusterfl": {"selector": "clusterfl"},
+    "csafl": {"selector": "csafl"},
     POOLED: {"mode": "sync", "selector": "first"},
     "local": {"mode": "sync", "local": "alone"},
 }

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fedcore.defaults import FEWEST_IN_A_SUM, PUBLICLY_ENCODED, split_data
-from fedcore.text import duration, size
+from fedcore.text import duration, listing, plural, size
 
 SCORE_NAMES = {"accuracy": "accuracy", "r2": "R2", "c_index": "C-index"}
 
@@ -51,6 +51,8 @@ SCORES = [
     Measure("accuracy", "accuracy"),
     *(Measure(key, key, in_brief=False) for key in ("precision", "recall", "auc")),
     *(Measure(key, key) for key in ("f1", "attack_f1", "r2", "rmse", "c_index", "attack_success_rate")),
+    Measure("site_mean", "mean over sites", in_brief=False),
+    Measure("worst_decile", "worst tenth", in_brief=False),
     Measure("accuracy_variance", "variance over sites", "{:.4f}".format, False, in_brief=False),
     Measure("participation", "even turns", "{:.2f}".format, False, in_brief=False),
 ]
@@ -79,6 +81,12 @@ def results_rows(
     """A column that no run has a figure for is left out, unless it is about a goal that was set."""
     has_goal = any(summary["job"]["goal"] for summary in summaries)
     shown = [m for m in measures if any(s.get(m.key) for s in summaries) or (has_goal and "goal" in m.key)]
+    if measures is BRIEF and any(summary.get("personal") for summary in summaries):
+        shown[1:1] = [
+            m
+            for m in SCORES
+            if m.key in ("site_mean", "worst_decile") and any(s.get(m.key) for s in summaries)
+        ]
     rows = [[*names, *(measure.heading for measure in shown)]]
     for values, runs in over_seeds(summaries, names).items():
         settings = ["none" if value is None else str(value) for value in values]
@@ -94,6 +102,43 @@ def _cell(runs: Sequence[Summary], measure: Measure) -> str:
     if measure.with_deviation and found.deviation is not None:
         text += f" \N{PLUS-MINUS SIGN} {measure.show(found.deviation)}"
     return text + (f" ({found.runs} of {len(runs)})" if found.runs < len(runs) else "")
+
+
+COMPARED = {"local_only": "local only", "global": "global", "personal": "personal"}
+
+
+def compared_sites(summary: Summary) -> dict[str, dict[str, float]]:
+    """Each site that also trained alone, with its scores. The last is of the model that it ends with."""
+    sites = summary.get("per_client", {}).items()
+    return {site: {k: own[k] for k in COMPARED if k in own} for site, own in sites if "local_only" in own}
+
+
+def describe_benefit(summary: Summary) -> list[str]:
+    lines = []
+    if sites := compared_sites(summary):
+        means = [
+            f"{name} {statistics.fmean(values):.3f}"
+            for key, name in COMPARED.items()
+            if (values := [own[key] for own in sites.values() if key in own])
+        ]
+        gains = [[*own.values()][-1] - own["local_only"] for own in sites.values()]
+        better, worse = sum(gain > 0 for gain in gains), sum(gain < 0 for gain in gains)
+        lines.append(
+            f"Mean {SCORE_NAMES[summary['score']]} over {plural(len(sites), 'site')}: {', '.join(means)}. "
+            f"Against training alone, {better} did better, {worse} worse and {gains.count(0)} the same."
+        )
+    clusters: dict[int, list[str]] = {}
+    for site, own in summary.get("per_client", {}).items():
+        if "cluster" in own:
+            clusters.setdefault(own["cluster"], []).append(site)
+    if clusters:
+        groups = "; ".join(listing(members) for members in list(clusters.values())[:8]) + "; ..." * (
+            len(clusters) > 8
+        )
+        lines.append(
+            f"{len(clusters)} clusters: {groups}." if len(clusters) > 1 else "The sites form one cluster."
+        )
+    return lines
 
 
 def describe_privacy(summary: Summary) -> list[str]:

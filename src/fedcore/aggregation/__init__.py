@@ -1,7 +1,9 @@
 """Combining updates, and moving the model by the result."""
 
+from fedcore.aggregation import attention as attention
 from fedcore.aggregation import auto as auto
 from fedcore.aggregation import cached as cached
+from fedcore.aggregation import clusters as clusters
 from fedcore.aggregation import fair as fair
 from fedcore.aggregation import taylor as taylor
 from fedcore.aggregation import vote as vote

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedcore.errors import Refused
 from fedcore.job import Job
-from fedcore.layout import Weights
+from fedcore.layout import Layout, Tensors, Weights
 from fedcore.pieces import Stateful
 
 
@@ -65,6 +65,12 @@ class Overview(Protocol):
     def job(self) -> Job: ...
 
     @property
+    def layout(self) -> Layout: ...
+
+    @property
+    def frozen(self) -> Tensors: ...
+
+    @property
     def weights(self) -> Tensor:
         """The server's trainable weights."""
 
@@ -99,6 +105,7 @@ class Aggregator(Stateful, ABC):
     keeps_sites = False  # it stands on the last update of each site
     is_judged = False  # the sites score each update, so it needs their rows and nothing in front of it
     reads_reports = False  # it weighs by the scores that sites report
+    tailors = False  # sites get models of their own, and the global one is only their mean
     overview: Overview
 
     def attach(self, overview: Overview) -> None:
@@ -109,6 +116,14 @@ class Aggregator(Stateful, ABC):
     def parts(self) -> dict[str, Stateful]:
         """Whatever has a state to checkpoint."""
         return {"aggregator": self}
+
+    def model_for(self, site: str) -> Weights | None:
+        """If not the global one. It must never change afterwards."""
+        return None
+
+    def clusters(self) -> Mapping[str, int]:
+        """Each site's, counted from 1."""
+        return {}
 
     @abstractmethod
     def add(self, update: Update) -> None:
@@ -134,6 +149,8 @@ class Wrapping(Aggregator):
             raise Refused(
                 "This --aggregator has sites score each update as it was sent, so it works only alone."
             )
+        if rule.tailors:
+            raise Refused("This method gives sites models of their own, so it works only with plain pieces.")
         self.keeps_sites, self.reads_reports = rule.keeps_sites, rule.reads_reports
         self.rule, self.more_parts = rule, dict[str, Stateful]()
         self.needs_cohort, self.minimum, self.by_coordinate = (

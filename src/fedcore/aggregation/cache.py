@@ -16,6 +16,14 @@ MOST_BYTES = 16 * 2**30
 NOTHING = 1e-6  # a total weight that is only what rounding has left
 
 
+def require_room(overview: Overview, copies: int = 1) -> None:
+    if (needed := copies * overview.job.clients * overview.weights.nbytes) > MOST_BYTES:
+        raise Refused(
+            f"This method keeps a copy of the model for every site: {size(needed)}, where the limit is "
+            f"{size(MOST_BYTES)}. Use fewer sites, or leave the method out."
+        )
+
+
 class Cache(Stateful):
     """A weight is one number, or a tensor that broadcasts to the vector."""
 
@@ -90,11 +98,7 @@ class Caching(Deferring):
 
     def attach(self, overview: Overview) -> None:
         super().attach(overview)
-        if (needed := overview.job.clients * overview.weights.nbytes) > MOST_BYTES:
-            raise Refused(
-                f"This method keeps a copy of the model for every site: {size(needed)}, where the limit is "
-                f"{size(MOST_BYTES)}. Use fewer sites, or leave the method out."
-            )
+        require_room(overview)
 
 
 class Averaging(Caching):

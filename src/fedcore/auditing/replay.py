@@ -35,6 +35,7 @@ IRRELEVANT = {
     "local": "plain",
     "modulation": "steady",
     "explain": False,
+    "baseline": False,
     "tensorboard": False,
     "partition": None,
     "public": None,
@@ -59,7 +60,7 @@ class Replay:
             selector == job.selector and type(SELECTORS.build(selector)).weight is Selector.weight
         )
         self.job = job.model_copy(update=IRRELEVANT | {"selector": selector})
-        self._layout = history.layout
+        self.layout, self.frozen = history.layout, dict[str, torch.Tensor]()
         self._start = lru_cache(maxsize=1)(self._kept)  # the updates of a round share theirs
         self._saved: dict[int, tuple[GlobalModel, int, dict[str, Any]]] = {}
         self.rounds = self.updates = self.all_rows = 0
@@ -81,7 +82,7 @@ class Replay:
     def run(self) -> None:
         """Raises Tampered."""
         first = next(iter(self._history.seals.values()))
-        self._model = GlobalModel.of(self._layout, self._layout.widen(self._kept(first["model"])), 0)
+        self._model = GlobalModel.of(self.layout, self.layout.widen(self._kept(first["model"])), 0)
         self._restart({})
         for entry, _ in entries_in(self._folder / LEDGER):
             try:
@@ -91,7 +92,7 @@ class Replay:
 
     def _restart(self, states: Mapping[str, Any]) -> None:
         plan = self._plan = make_plan(self.job)
-        transfer = Transfer(self.job, plan.codec, plan.split, self._layout, self._history.opened["classes"])
+        transfer = Transfer(self.job, plan.codec, plan.split, self.layout, self._history.opened["classes"])
         for name, state in copy.deepcopy(states).items():
             plan.stateful[name].state.update(state)
         self._folding, self._discounts = Folding(plan, transfer), list[float]()

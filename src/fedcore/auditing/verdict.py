@@ -13,7 +13,7 @@ from fedcore.identity.certificates import read_certificates
 from fedcore.identity.credentials import AUTHORITY, SERVER
 from fedcore.identity.signing import Authority, is_authority
 from fedcore.job import Job
-from fedcore.layout import Layout, Tensors, allocate_all, sha256
+from fedcore.layout import BESIDE, Layout, Tensors, allocate_all, sha256
 from fedcore.ledger.entries import KEPT, WITNESS
 from fedcore.runs.claim import LEDGER, MODEL, SUMMARY
 from fedcore.runs.model_file import read_model
@@ -65,7 +65,9 @@ def _check_end(folder: Path, history: History) -> Iterator[str]:
         return
     state = read_model(folder / MODEL)
     is_another_file = has_finished and sha256(state) != seal["file"]
-    if is_another_file or _moving_digest(state, history.layout) != seal["model"]:
+    # What travels beside a model is not in its file, so then only the file's own hash can be checked.
+    is_whole = not any(name.startswith(BESIDE) for name in history.layout.places)
+    if is_another_file or (is_whole and _moving_digest(state, history.layout) != seal["model"]):
         raise Tampered(f"{folder / MODEL} is not the model that the ledger ends with.")
     if has_finished:
         yield f"{MODEL} is its last version, {seal['version']:,}."

@@ -87,6 +87,8 @@ class RunDisplay(PlainDisplay):
                 self.say(f"Training with {plural(event['sites'], 'site')}.")
             case "explaining":
                 self.say(f"Explaining the model at {plural(event['sites'], 'site')}.")
+            case "comparing":
+                self.say(f"For comparison, {plural(event['sites'], 'site')} will now train alone.")
             case "round":
                 self.show_round(event)
             case "dropped" | "left" | "refused":
@@ -119,7 +121,7 @@ class SimulationDisplay(RunDisplay):
         elif kind in self._next_line and (now := time.monotonic()) >= self._next_line[kind]:
             self._next_line[kind] = now + 1
             super().show(event)
-        elif kind in ("prepared", "warning", "slowed", "explaining"):
+        elif kind in ("prepared", "warning", "slowed", "explaining", "comparing"):
             super().show(event)
 
 

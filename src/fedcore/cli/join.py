@@ -21,7 +21,9 @@ from fedcore.text import printable
     "--certs", type=PATH, default=Path("certs"), show_default=True, help="The site's file, or its folder."
 )
 @click.option("--check", is_flag=True, help="Test the connection and the certificates, without training.")
-@click.option("--model", metavar="FILE.py:function", help="This site's copy of the job's model file.")
+@click.option(
+    "--model", help="This site's copy of the job's model file; or its own choice, where sites may differ."
+)
 @click.option("--local", metavar="FILE.py:name", help="This site's copy of the job's local rule.")
 @click.option("--partition", metavar="FILE.py:name", help="This site's copy of the job's partition.")
 @click.option("--codec", metavar="FILE.py:name", help="This site's copy of the job's codec.")

@@ -5,7 +5,7 @@ from typing import Any
 
 from fedcore.defaults import sites_bring_their_own
 from fedcore.job import Job
-from fedcore.results import SCORE_NAMES, describe_privacy
+from fedcore.results import SCORE_NAMES, describe_benefit, describe_privacy
 from fedcore.text import listing, plural, printable, sites_named, size
 
 
@@ -106,7 +106,7 @@ def describe_result(summary: Mapping[str, Any]) -> str:
         "" if summary["virtual_seconds"] is None else f" ({summary['virtual_seconds']:,.1f} s simulated)"
     )
     lines = [f"Finished {plural(summary['rounds'], 'round')} in {summary['seconds']:.1f} s{virtual}.{score}"]
-    lines += describe_privacy(summary)
+    lines += describe_benefit(summary) + describe_privacy(summary)
     lines += [f"Training broke down. {summary['stopped']}"] if summary["stopped"] else []
     for site, record in summary["per_client"].items() if not virtual else ():
         counts = ", ".join(f"{record[key]} {key}" for key in ("late", "missed", "rejected") if record[key])
@@ -118,5 +118,7 @@ def describe_result(summary: Mapping[str, Any]) -> str:
         lines.insert(1, f"Strongest features: {', '.join(list(importance)[:5])}.")
     if quarantined := summary.get("quarantined"):
         lines.insert(1, f"Quarantined at some time: {sites_named(quarantined)}.")
+    if summary.get("personal"):
+        lines.insert(1, "That is with each site's own model, which is in its folder, site-*.")
     files = "model, the summary and report.html" if summary["job"].get("report") else "model and the summary"
     return "\n".join(map(printable, [*lines[:12], f"The {files} are in {summary['folder']}"]))

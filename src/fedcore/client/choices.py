@@ -23,6 +23,11 @@ class SiteChoices:
     device: str | None = None
     attack: str | None = None
 
+    def place_in(self, job: Job, share: int) -> int:
+        """Of its architecture among the job's: the one that it names, or else the one that it is dealt."""
+        models = self.applied_to(job).models
+        return models.index(self.model) if self.model in models else share % len(models)
+
     def applied_to(self, job: Job) -> Job:
         """A server may name built-in pieces. Only the site itself can name a file."""
         own = {option: value for option, value in vars(self).items() if value is not None}
@@ -35,6 +40,8 @@ class SiteChoices:
                     f"The job uses {flag(option)} {spec}, and a site runs no file that its server names. "
                     f"Get that file, read it, and join with {flag(option)} and its path here."
                 )
+        if self.model in job.models and "model" not in files:
+            del own["model"]
         return job.model_copy(update={"attack": None} | own)
 
 

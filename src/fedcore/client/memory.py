@@ -4,6 +4,8 @@ State is filed under the task that produced it. The server says which task last 
 a rejected, late or rolled-back task is never built on.
 """
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,47 +20,38 @@ FORMAT = 1
 State = dict[str, Any]
 
 
-class Memory:
-    """For a simulated site, which never restarts."""
-
-    def __init__(self) -> None:
-        self._states: dict[int, State] = {}
+class Memory(ABC):
+    def __init__(self, filed: Iterable[int] = ()) -> None:
+        self._filed = set(filed)
 
     def recall(self, task: Task) -> State:
         """The state to start `task` from. Drops whatever no crash could bring back."""
         if task.kind != "validate":  # which may come while an update waits to be counted
-            for stale in self._filed() - set(task.lineage):
+            for stale in self._filed - set(task.lineage):
                 self._drop(stale)
-        return self._read(task.lineage[0]) if task.lineage and task.lineage[0] in self._filed() else {}
+                self._filed.remove(stale)
+        return self._read(task.lineage[0]) if task.lineage and task.lineage[0] in self._filed else {}
 
     def file(self, task: Task, state: State) -> None:
         """Call before replying, so that whatever the server counts is kept here."""
         if state:
             self._write(task.id, state)
+            self._filed.add(task.id)
 
-    def latest(self) -> State:
-        return self._read(max(self._filed())) if self._filed() else {}
+    @abstractmethod
+    def _read(self, task: int) -> State: ...
 
-    def _filed(self) -> set[int]:
-        return set(self._states)
+    @abstractmethod
+    def _write(self, task: int, state: State) -> None: ...
 
-    def _read(self, task: int) -> State:
-        return self._states[task]
-
-    def _write(self, task: int, state: State) -> None:
-        self._states[task] = state
-
-    def _drop(self, task: int) -> None:
-        del self._states[task]
+    @abstractmethod
+    def _drop(self, task: int) -> None: ...
 
 
 class SiteMemory(Memory):
     def __init__(self, folder: Path, name: str = "state") -> None:
+        super().__init__(int(path.stem.removeprefix(f"{name}-")) for path in folder.glob(f"{name}-[0-9]*.pt"))
         self._folder, self._name = folder, name
-        self._on_disk = {int(path.stem.removeprefix(f"{name}-")) for path in folder.glob(f"{name}-[0-9]*.pt")}
-
-    def _filed(self) -> set[int]:
-        return self._on_disk
 
     def _read(self, task: int) -> State:
         path = self._path(task)
@@ -81,11 +74,9 @@ class SiteMemory(Memory):
                     f"task.state holds a {unsafe[0]}. Keep to tensors, numbers, text, lists and dicts, "
                     "such as optimizer.state_dict()."
                 )
-        self._on_disk.add(task)
 
     def _drop(self, task: int) -> None:
         self._path(task).unlink(missing_ok=True)
-        self._on_disk.remove(task)
 
     def _path(self, task: int) -> Path:
         return self._folder / f"{self._name}-{task}.pt"

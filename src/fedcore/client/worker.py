@@ -1,6 +1,8 @@
 """The built-in client: a function from (task, state) to (reply, new state), the same under every port."""
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -17,7 +19,7 @@ from fedcore.explain.sums import explanation_sums
 from fedcore.job import Job
 from fedcore.layout import Tensors, allocate_all
 from fedcore.messages import Reply, Task, Validation
-from fedcore.models import Binding, build_model
+from fedcore.models import Binding
 from fedcore.models.activity import note_step
 from fedcore.preparation import Preparation
 from fedcore.preparing.encoding import encode_holding
@@ -27,12 +29,15 @@ from fedcore.privacy.discretion import Discretion, of_known_classes
 from fedcore.privacy.sgd import PrivateDescent, RowGradients
 from fedcore.privacy.tally import Tally
 from fedcore.randomness import TORCH_GENERATOR, derive_seed, generator
-from fedcore.training import LOCAL_RULES
+from fedcore.training import LOCAL_RULES, Lesson
 from fedcore.training.evaluation import outputs_for
-from fedcore.training.loop import Descent, Minibatches, shuffles, train
+from fedcore.training.loop import shuffles
 from fedcore.training.objectives import RowByRow, objective_for
 from fedcore.training.recipe import Effort, Recipe
+from fedcore.training.shared import bind
 from fedcore.training.stacked import SEGMENT, Held, Stack, dense_layers
+
+FEWEST_TURNS_ALONE = 20
 
 
 class Member(NamedTuple):
@@ -58,18 +63,19 @@ class Outcome(NamedTuple):
     reply: Reply
     tensors: Tensors
     state: State
+    model: Tensors | None = None  # after an evaluation: the site's own, if no other machine has it
 
 
 class Worker:
     """It holds one model, and can answer for any site."""
 
-    def __init__(self, job: Job, preparation: Preparation) -> None:
+    def __init__(self, job: Job, preparation: Preparation, place: int = 0) -> None:
+        """`place` is that of its architecture among the job's."""
         self.job, self.preparation, self.device = job, preparation, pick_device(job.device)
-        self.model = build_model(job.model, preparation, job.seed).to(self.device)
+        self.spec, self._rule = job.models[place], LOCAL_RULES.build(job.local)
+        self.model, self.binding = bind(self._rule, job, preparation, place, self.device)
         self._objective, self._attack = objective_for(preparation.target), attack_of(job)
-        self._rule = LOCAL_RULES.build(job.local)
         self._by_row = RowGradients(self.model, preparation) if isinstance(promise_of(job), Record) else None
-        self.binding = Binding(self.model)
         is_simple = job.optimizer == "sgd" and self._rule.only_pulls and not preparation.inputs.augment
         can_stack = is_simple and not self._by_row and isinstance(self._objective, RowByRow)
         self._layers = dense_layers(self.model, self.binding.layout) if can_stack else None
@@ -114,6 +120,17 @@ class Worker:
         self._rule.state = dict(state)
         self._rule.receive(self.model)
 
+    def personalise(self, order: Order) -> None:
+        """Make the model the one that the site ends with."""
+        self.load(order.weights, order.state)
+        with TORCH_GENERATOR:
+            self._rule.personalise(
+                self._lesson(order._replace(task=order.task.model_copy(update={"round": 1})))
+            )
+
+    def state_dict(self) -> Tensors:
+        return Binding(self.model).state_dict()
+
     def answer(self, orders: Sequence[Order], stop: Callable[[], bool] = lambda: False) -> list[Outcome]:
         """To stack, the orders must have one recipe, and come largest first."""
         if self._layers and orders[0].task.kind == "train":
@@ -122,6 +139,8 @@ class Worker:
             work: dict[str, Callable[[Order], Outcome]] = {
                 "train": partial(self._train, stop=stop),
                 "evaluate": self._evaluate,
+                "global": self._score_global,
+                "alone": partial(self._score_alone, stop=stop),
                 "explain": self._explain,
                 "probe": self._probe,
                 "validate": self._score,
@@ -168,18 +187,45 @@ class Worker:
         )
 
     def _explain(self, order: Order) -> Outcome:
-        self.load(order.weights, order.state)
+        self.personalise(order)
         seed = derive_seed(self.job.seed, "explain", order.member.name)
         sums = explanation_sums(self.model, order.member.train, self.preparation, self.job.clients, seed)
         return Outcome(Reply(task=order.task.id), sums, order.state)
 
     def _evaluate(self, order: Order) -> Outcome:
-        self.load(order.weights, order.state)
+        self.personalise(order)
         test, discretion = order.member.test, order.member.discretion
         scoring = Tally(self._objective) if discretion and not discretion.measured else self._objective
         sums = scoring.sums(outputs_for(self.model, test, self.preparation.outputs), test.labels.cpu())
         sums |= self._attack.measure(self.model, test, self.preparation)
-        return Outcome(Reply(task=order.task.id), sums, order.state)
+        own = self.state_dict() if self._rule.is_personal or order.task.model else None
+        return Outcome(Reply(task=order.task.id), sums, order.state, own)
+
+    def _score_global(self, order: Order) -> Outcome:
+        self.load(order.weights, {})
+        _, score = self.own_score(order.member)
+        return Outcome(
+            Reply(task=order.task.id, metrics={} if score is None else {"score": score}), {}, order.state
+        )
+
+    def _score_alone(self, order: Order, stop: Callable[[], bool]) -> Outcome:
+        """Plain training from the initial weights, for as many turns as a site gets, or enough to learn."""
+        job, member = self.job, order.member._replace(attacks=False)
+        turns = min(job.rounds, max(FEWEST_TURNS_ALONE, math.ceil(job.rounds * job.per_round / job.clients)))
+        plain = job.model_copy(update={"local": "plain", "model": self.spec, "rounds": turns})
+        alone = Worker(plain, self.preparation.model_copy(update={"rows": len(member.train)}))
+        self.load(order.weights, {})
+        alone.model.load_state_dict(self.model.state_dict())
+        weights = alone.binding.dump(allocate_all(alone.binding.layout.moving))
+        member = member._replace(
+            validation=replace(
+                member.validation, labels=member.validation.labels[:0], inputs=member.validation.inputs[:0]
+            )
+        )
+        for turn in range(turns):
+            task = Task(id=order.task.id, kind="train", round=turn + 1, turn=turn)
+            weights = weights if stop() else alone.answer([Order(member, task, weights, {})], stop)[0].tensors
+        return alone._score_global(order._replace(weights=weights))
 
     def own_score(self, member: Member) -> tuple[str, float | None]:
         """Of the model as it is, on the site's test rows."""
@@ -187,23 +233,42 @@ class Worker:
         sums = objective.sums(outputs_for(self.model, test, self.preparation.outputs), test.labels.cpu())
         return objective.score, objective.scores(sums)[objective.score] if objective.rows_in(sums) else None
 
-    def _descent(self, order: Order) -> tuple[Descent, Recipe]:
-        rows, discretion, task = order.member.train, order.member.discretion, order.task
-        if not (self._by_row and discretion and isinstance(promise := discretion.promise, Record)):
-            recipe = self.recipe(task, len(rows))
-            return Minibatches(self.model, rows, self._objective, recipe, self._seed(order)), recipe
-        recipe = self.recipe(task, discretion.claimed_rows)
-        steps = promise.steps(self.job, discretion.claimed_rows, task)
-        descent = PrivateDescent(
-            self.model, rows, self._objective, self._by_row, steps, discretion.noise("sgd", task.turn)
+    def _lesson(self, order: Order, stop: Callable[[], bool] = lambda: False) -> Lesson:
+        rows, recipe = order.member.train, self.recipe(order.task, len(order.member.train))
+        return Lesson(
+            self.model,
+            rows,
+            self._objective,
+            recipe,
+            self._seed(order),
+            partial(_noting_step, stop),
+            order.task,
         )
-        return descent, recipe._replace(lr=recipe.lr * promise.shrinkage(task.round))
+
+    def _teach(self, order: Order, stop: Callable[[], bool]) -> Effort:
+        lesson, discretion, task = self._lesson(order, stop), order.member.discretion, order.task
+        if not (self._by_row and discretion and isinstance(promise := discretion.promise, Record)):
+            return self._rule.train(lesson)
+        recipe = self.recipe(task, discretion.claimed_rows)
+        steps, noise = (
+            promise.steps(self.job, discretion.claimed_rows, task),
+            discretion.noise("sgd", task.turn),
+        )
+        descent = PrivateDescent(self.model, lesson.rows, self._objective, self._by_row, steps, noise)
+        return (
+            replace(lesson, recipe=recipe)
+            .but(lr=recipe.lr * promise.shrinkage(task.round))
+            .run(self._rule, descent)
+        )
 
     def _train(self, order: Order, stop: Callable[[], bool]) -> Outcome:
         rule = self._rule
         self.load(order.weights, order.state)
+        rule.wear(self.model)
         before = self._validate(order.member.validation)
-        effort = train(*self._descent(order), rule, self._seed(order), stop)
+        if rule.replaces("wear"):
+            self.load(order.weights, order.state)
+        effort = self._teach(order, stop)
         after = self._validate(order.member.validation)
         rule.keep(self.model)
         if rule.shares:
@@ -224,15 +289,11 @@ class Worker:
         objective, rows = self._objective, [order.member.train for order in orders]
         assert isinstance(objective, RowByRow)
 
-        def should_stop() -> bool:
-            note_step()
-            return stop()
-
         stack = Stack(layers, self.binding.layout, [order.weights[SEGMENT] for order in orders], self.device)
         held = Held.of([order.member.validation for order in orders])
         before = stack.validate(held, objective)
         recipe, seeds = self.recipe(orders[0].task, len(rows[0])), list(map(self._seed, orders))
-        efforts = stack.train(rows, objective, recipe, self._rule, seeds, should_stop)
+        efforts = stack.train(rows, objective, recipe, self._rule, seeds, partial(_noting_step, stop))
         trained = ({SEGMENT: flat} for flat in stack.flat())
         return list(map(self._outcome, orders, trained, efforts, before, stack.validate(held, objective)))
 
@@ -261,3 +322,8 @@ class Worker:
             trained = layout.changed_by(delta, order.weights, trained)
         reply = Reply(task=order.task.id, examples=examples, metrics=metrics, validation=before, work=work)
         return Outcome(reply, trained, order.state)
+
+
+def _noting_step(stop: Callable[[], bool]) -> bool:
+    note_step()
+    return stop()

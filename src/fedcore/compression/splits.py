@@ -71,7 +71,7 @@ class Layerwise(Split):
             deep = [entry for layer in dense[0 if has_convolutions else 1 :] for entry in layer]
         self._is_shallow = torch.ones(layout.trainable_size, dtype=torch.bool)
         for entry in deep:
-            self._is_shallow[layout.among_trainable(entry.name)] = False
+            self._is_shallow[layout.span(entry.name)] = False
         if self._is_shallow.all() or not self._is_shallow.any():
             raise Refused(
                 "--split layerwise needs both shallow and deep layers. Name the deep ones, as in "
@@ -106,7 +106,7 @@ class Branches(Split):
             raise Refused(
                 f"--split branches finds no such layer with a row for each of {classes} classes.{known}"
             )
-        spans = [layout.among_trainable(entry.name) for entry in heads[-1]]
+        spans = [layout.span(entry.name) for entry in heads[-1]]
         self.places = torch.cat([torch.arange(s.start, s.stop).view(classes, -1) for s in spans], dim=1)
         self._size = layout.trainable_size
 

@@ -132,7 +132,7 @@ def tasks(
         if isinstance(message, Frozen):
             binding.load(tensors)
         elif isinstance(message, Task) and message.kind == "upload":
-            if worked and guard.is_private:
+            if worked:  # they may be a personal model, or lack their noise
                 raise ProtocolError(
                     "The server asked for this site's trained weights, which privacy forbids."
                 )

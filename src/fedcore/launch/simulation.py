@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from fedcore.client.worker import Worker
 from fedcore.data.population import Population
 from fedcore.identity.names import site_ids
 from fedcore.launch.outputs import run_folder
@@ -17,9 +16,7 @@ from fedcore.programs.federation import federate
 from fedcore.programs.plan import make_plan
 from fedcore.programs.run import Run
 from fedcore.randomness import derive_seed
-from fedcore.runs.claim import MODEL
 from fedcore.runs.folder import EVENTS_FORMAT, Event, Listener
-from fedcore.runs.model_file import write_model
 from fedcore.sim.port import VirtualPort, run_to_end
 from fedcore.sim.sites import VirtualSites
 
@@ -38,11 +35,10 @@ def simulate_job(
     torch.set_num_threads(1)  # the number of threads shows in a result's last bits
     try:
         names = site_ids(population.names)
-        sites = VirtualSites(port, population, names, workers, cluster)
         with (
-            closing(sites),
             torch.random.fork_rng(devices=[]),
             run_folder(job, out, listen, fresh=True) as folder,
+            closing(VirtualSites(port, population, names, workers, cluster, folder)) as sites,
         ):
             plan, nonce = make_plan(job, names=names, command="simulate"), derive_seed(job.seed, "run") >> 1
             run = Run(plan, folder, port, nonce, lambda: sites.identities("server", hosts=["localhost"]))
@@ -56,19 +52,7 @@ def simulate_job(
                 "virtual_seconds": summary["seconds"],
                 "round_seconds": statistics.median(rounds) if rounds and not plan.hides_cohorts else None,
             }
-            _save_personal_models(run, sites)
             folder.save_summary(summary)
             return summary
     finally:
         torch.set_num_threads(threads)
-
-
-def _save_personal_models(run: Run, sites: VirtualSites) -> None:
-    if not (states := sites.personal_states()) or not run.preparation:
-        return
-    worker = Worker(run.job, run.preparation)
-    for site, state in states.items():
-        worker.load(run.model.segments, state)
-        path = run.folder.path / f"site-{site}" / MODEL
-        path.parent.mkdir(exist_ok=True)
-        write_model(path, worker.binding.layout.unpack(worker.binding.dump_whole()), run.job, run.preparation)

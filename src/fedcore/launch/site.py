@@ -39,6 +39,7 @@ from fedcore.training.objectives import SCORES
 logger = logging.getLogger(__name__)
 
 SHOWN = ("loss", *SCORES)
+COMPARED = {"global": "the global model", "alone": "a model trained alone"}
 FAILURES_IN_A_ROW = 3  # one may be bad luck, such as a full GPU
 
 
@@ -77,16 +78,13 @@ class BuiltInSite:
 
     def save_model(self) -> Path:
         path = site_folder(self._out, self._link.route.site, self._welcome) / MODEL
-        binding = self._worker.binding
+        worker = self._worker
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_model(
-                path, binding.layout.unpack(binding.dump_whole()), self._welcome.job, self._worker.preparation
-            )
+            write_model(path, worker.state_dict(), worker.spec, worker.preparation)
         except OSError as error:
-            raise FedcoreError(
-                f"Cannot write {path}: {error.strerror}. The server has the same file."
-            ) from None
+            advice = "" if worker.is_personal else " The server has the same file."
+            raise FedcoreError(f"Cannot write {path}: {error.strerror}.{advice}") from None
         return path
 
     def _prepare(self, welcome: Welcome) -> Prepared | Findings:
@@ -113,7 +111,10 @@ class BuiltInSite:
         if job.explain:  # now, since within a task it would pass for a hang
             importlib.import_module("fedcore.explain.warm_up")
         self._memory = SiteMemory(folder := site_folder(self._out, site, welcome))
-        self._welcome, self._worker = welcome, Worker(job, welcome.preparation)
+        self._welcome, self._worker = (
+            welcome,
+            Worker(job, welcome.preparation, self._choices.place_in(welcome.job, welcome.share)),
+        )
         self._member = self._worker.enrol(
             site,
             holding,
@@ -128,14 +129,16 @@ class BuiltInSite:
     def _show_own_score(self) -> None:
         name, score = self._worker.own_score(self._member)
         if score is not None:
-            logger.info("Test %s here: %.3f. This figure stays at the site.", SCORE_NAMES[name], score)
+            stays = " This figure stays at the site." * self._courier.is_private
+            logger.info("Test %s here: %.3f.%s", SCORE_NAMES[name], score, stays)
 
     def _work(self, task: Task, weights: Tensors) -> None:
         link, job, began = self._link, self._welcome.job, time.monotonic()
         state, seconds = self._memory.recall(task), 0.0
         if task.kind == "finish":
-            self._worker.load(weights, state)
-            return self._show_own_score() if self._courier.is_private and not self._is_measured else None
+            self._worker.personalise(Order(self._member, task, weights, state))
+            is_news = self._courier.is_private or self._worker.is_personal or job.baseline
+            return self._show_own_score() if is_news and not self._is_measured else None
         if task.kind in TIMED:
             task, seconds, fraction = self._device.attempt(
                 task, link.route.site, len(self._member.train), job
@@ -145,13 +148,13 @@ class BuiltInSite:
                 return link.answer(Failure(task=task.id, reason="", dropped_out=True), {})
         stop_at = math.inf if task.seconds is None else began + task.seconds
         try:
-            ((reply, tensors, state),) = self._worker.answer(
+            ((reply, tensors, state, own),) = self._worker.answer(
                 [Order(self._member, task, weights, state)],
                 lambda: link.has_mail() or time.monotonic() >= stop_at,
             )
             if task.kind == "train":
                 self._memory.file(task, state)
-            elif state and task.kind == "evaluate" and self._worker.is_personal:
+            elif own:
                 self.save_model()  # no other machine has this model
         except Exception as error:
             report_failure(link, task, error)
@@ -170,6 +173,8 @@ class BuiltInSite:
                 if name in SHOWN and math.isfinite(value)
             )
             logger.info("round %d/%d%s", task.round, job.rounds, scores)
+        if task.kind in COMPARED and "score" in reply.metrics:
+            logger.info("Test score here of %s: %.3f.", COMPARED[task.kind], reply.metrics["score"])
         if not link.has_mail():  # otherwise training was cut short
             reply = reply.model_copy(update={"seconds": time.monotonic() - began})
             link.answer(*self._courier.pack(task, reply, tensors, weights))

@@ -1,20 +1,25 @@
 """The tie between a live torch module and its layout."""
 
 from collections.abc import Collection
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fedcore.errors import FedcoreError, Refused
-from fedcore.layout import Layout, Tensors, allocate_all, is_finite
+from fedcore.layout import BESIDE, Layout, Tensors, allocate_all, is_finite
 from fedcore.messages import Entry, Role
 from fedcore.models.activity import activity
 from fedcore.wire.frames import MAX_LIST_LENGTH
 
 
 class Binding:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(
+        self, model: nn.Module, private: Collection[str] = (), beside: Tensors = MappingProxyType({})
+    ) -> None:
+        """`private` names the entries that never leave the site. Tensors `beside` travel with the rest."""
+        self._private, self._beside = set(private), {BESIDE + name: own for name, own in beside.items()}
         # Compiling and data parallelism prefix every name. Other sites may use neither.
         while (inner := _wrapped(model)) is not None:
             model = inner
@@ -39,7 +44,7 @@ class Binding:
             if not isinstance(tensor, nn.Parameter) and not is_finite(tensor)
         }
         try:
-            self.layout = Layout(_describe(self._state, self._constants))
+            self.layout = Layout(self._describe())
         except FedcoreError as error:
             raise Refused(f"This model cannot be federated: {error}.") from None
 
@@ -70,7 +75,7 @@ class Binding:
         ]
         if traits == self._traits:
             return
-        if problem := self.layout.difference(_describe(self._state, self._constants)):
+        if problem := self.layout.difference(self._describe()):
             raise FedcoreError(
                 f"The model changed after joining: {problem}. "
                 "Add, cast, tie and freeze layers before joining, in the same way at every site."
@@ -80,6 +85,9 @@ class Binding:
     def dump_whole(self) -> Tensors:
         return self.dump(allocate_all(self.layout.whole))
 
+    def state_dict(self) -> dict[str, Tensor]:
+        return self.layout.unpack(self.dump_whole())
+
     def frozen_digest(self) -> str:
         return self.layout.frozen_digest(self._state)
 
@@ -88,7 +96,12 @@ class Binding:
 
     def _read_state(self) -> dict[str, Tensor]:
         state = self._model.state_dict(keep_vars=True)
-        return {name: value for name, value in state.items() if isinstance(value, Tensor)}
+        return {name: value for name, value in state.items() if isinstance(value, Tensor)} | self._beside
+
+    def _describe(self) -> list[Entry]:
+        entries = _describe(self._state, self._constants)
+        private = {entry.owner or entry.name for entry in entries if entry.name in self._private}
+        return [entry._replace(role="private") if entry.name in private else entry for entry in entries]
 
 
 def _wrapped(model: nn.Module) -> nn.Module | None:

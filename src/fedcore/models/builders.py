@@ -34,14 +34,17 @@ def build_model(spec: str, preparation: Preparation, seed: int) -> nn.Module:
     return model
 
 
+def blank_inputs(model: nn.Module, preparation: Preparation) -> list[Tensor]:
+    """The arguments for two rows of zeros."""
+    like = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
+    blank, pair = torch.zeros(2, *preparation.shape).to(like), torch.arange(2, device=like.device)
+    return [blank, pair.repeat(2, 1), pair][: {"nodes": 2, "graphs": 3}.get(preparation.inputs.kind, 1)]
+
+
 def _try_out(model: nn.Module, spec: str, preparation: Preparation) -> None:
     """Fail now, and not at every site. This also gives lazy layers their shapes."""
-    like = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
-    blank = [torch.zeros(2, *preparation.shape, dtype=like.dtype, device=like.device)]
     takes, others = f"[batch, {', '.join(map(str, preparation.shape))}] inputs", "mlp"
-    if preparation.inputs.kind in ("nodes", "graphs"):
-        pair = torch.arange(2, device=like.device)
-        blank += [pair.repeat(2, 1), pair] if preparation.inputs.kind == "graphs" else [pair.repeat(2, 1)]
+    if len(blank := blank_inputs(model, preparation)) > 1:
         takes, others = f"({', '.join(['x', 'edge_index', 'batch'][: len(blank)])})", "gcn"
     contract = f"--model {spec} must map {takes} to [batch, {preparation.outputs}] scores"
     try:

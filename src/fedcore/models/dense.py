@@ -17,23 +17,26 @@ UNPADDED_SIDE = 24  # from here on an image can spare its margins, which makes t
 
 
 @MODELS.register("linear")
-def linear(features: int, outputs: int, shape: Shape) -> nn.Module:
-    """Softmax, linear or Cox regression."""
+def linear(features: int, outputs: int, shape: Shape, *, norm: bool = False) -> nn.Module:
+    """Softmax, linear or Cox regression. `norm` adds BatchNorm."""
+    front = [nn.Flatten()] * (len(shape) > 1) + [nn.BatchNorm1d(features)] * norm
     layer = nn.Linear(features, outputs)
-    return nn.Sequential(nn.Flatten(), layer) if len(shape) > 1 else layer
+    return nn.Sequential(*front, layer) if front else layer
 
 
 @MODELS.register("mlp")
-def mlp(features: int, outputs: int, shape: Shape, *, hidden: Width = 128, layers: Depth = 1) -> nn.Module:
+def mlp(
+    features: int, outputs: int, shape: Shape, *, hidden: Width = 128, layers: Depth = 1, norm: bool = False
+) -> nn.Module:
     """Hidden layers with ReLU."""
     stack: list[nn.Module] = [nn.Flatten()] if len(shape) > 1 else []
     for width in [features] + [hidden] * (layers - 1):
-        stack += [nn.Linear(width, hidden), nn.ReLU()]
+        stack += [nn.Linear(width, hidden), *[nn.BatchNorm1d(hidden)] * norm, nn.ReLU()]
     return nn.Sequential(*stack, nn.Linear(hidden, outputs))
 
 
 @MODELS.register("cnn")
-def cnn(features: int, outputs: int, shape: Shape, *, channels: Width = 16) -> nn.Module:
+def cnn(features: int, outputs: int, shape: Shape, *, channels: Width = 16, norm: bool = False) -> nn.Module:
     """Two pooled 5x5 convolutions and a dense layer. Strided convolutions first halve large images."""
     layers: list[nn.Module] = []
     if len(shape) == 1:
@@ -47,7 +50,8 @@ def cnn(features: int, outputs: int, shape: Shape, *, channels: Width = 16) -> n
         depth, side = channels, (side + 1) // 2
     padding = 0 if side >= UNPADDED_SIDE else 2
     for width in (channels, 2 * channels):
-        layers += [nn.Conv2d(depth, width, 5, padding=padding), nn.MaxPool2d(2), nn.ReLU()]
+        layers += [nn.Conv2d(depth, width, 5, padding=padding), nn.MaxPool2d(2)]
+        layers += [*[nn.BatchNorm2d(width)] * norm, nn.ReLU()]
         depth, side = width, (side + 2 * padding - 4) // 2
     model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(depth * side * side, outputs))
     for weight in (p for p in model.parameters() if p.ndim == 4):  # channels last is far faster on a CPU

@@ -28,6 +28,7 @@ INSTEAD = {
     "server_step": "sgd",
     "local": "plain",
     "explain": False,
+    "baseline": False,
     "codec": "none",
     "split": "none",
 }
@@ -40,6 +41,7 @@ class Combination:
         """`rule` is the job's own, with nothing around it."""
         self._job, self._rule, self._selector, self._step = job, rule, selector, step
         self._codec, self._split, self._guard = codec, split, SECURE
+        self._local = LOCAL_RULES.build(job.local)
         self._faults: list[Refused] = []
 
     def check(self) -> None:
@@ -52,6 +54,7 @@ class Combination:
             promise.check(job)
             if isinstance(promise, Central):
                 self._check_central()
+            self._check_local(promise)
             self._check_withheld()
             self._check_encoding(promise)
         if job.ledger or job.keep_updates:
@@ -69,9 +72,6 @@ class Combination:
             named = flag(option) if value is True else f"{flag(option)} {value}"
             self._fault(f"{named} cannot go with {self._guard}: {why}.", {option: INSTEAD[option]})
 
-    def _overrides(self, *hooks: str) -> bool:
-        return any(getattr(type(self._selector), hook) is not getattr(Selector, hook) for hook in hooks)
-
     def _check_withheld(self) -> None:
         """Under either, a site tells nothing of its own but the update."""
         job, rule, selector = self._job, self._rule, self._selector
@@ -84,9 +84,8 @@ class Combination:
         self._refuse("modulation", job.modulation != "steady", f"it follows each site's losses, {unseen}")
         self._refuse("split", self._split.by_class, "sites would tell their counts of each class")
         self._refuse("codec", self._codec.may_skip, "whether a site skips would tell on its update")
-        self._refuse(
-            "local", not LOCAL_RULES.build(job.local).shares, "nothing is shared, so nothing is protected"
-        )
+        self._refuse("local", not self._local.shares, "nothing is shared, so nothing is protected")
+        self._refuse("baseline", job.baseline, "each site would tell its exact scores")
         self._refuse(
             "explain",
             job.explain,
@@ -102,6 +101,7 @@ class Combination:
                 {"mode": "semi-async"},
             )
         self._refuse("aggregator", type(self._rule) is not FedAvg, f"it reads single updates, {sums}")
+        self._refuse("local", self._local.reads_updates, f"it reads single updates, {sums}")
         self._refuse("selector", isinstance(self._selector, Pacer), "it may aggregate one update alone")
         self._refuse("server_step", self._step.from_present, f"it blends in single models, {sums}")
         self._refuse("split", job.split, "all sites' masks must cover the same weights")
@@ -126,11 +126,21 @@ class Combination:
         if job.clients > MOST_IN_A_SUM:
             self._fault(f"{SECURE} takes up to {MOST_IN_A_SUM:,} --clients.", {"clients": MOST_IN_A_SUM})
 
+    def _check_local(self, promise: Promise) -> None:
+        local = self._local
+        sends_more = local.replaces("around") or local.mixes_models
+        self._refuse("local", sends_more, "it sends more than an update, which the accounting does not cover")
+        self._refuse(
+            "local",
+            isinstance(promise, Record) and local.replaces("train", "personalise"),
+            "it trains on the rows outside DP-SGD. It can go with --dp local or central",
+        )
+
     def _check_central(self) -> None:
         job, bounded = self._job, "the noise is made for a plain mean, which one site can move only a little"
         others = f"{bounded}. With --dp local or record, robust rules can follow"
         self._refuse("aggregator", type(self._rule) is not FedAvg, others)
-        self._refuse("selector", self._overrides("around", "own_update"), others)
+        self._refuse("selector", self._selector.replaces("around", "own_update"), others)
         self._refuse("split", job.split, "noise must go on every weight, in every round")
         self._refuse("codec", self._codec.is_summed, "the bound must hold for the update, not for its sketch")
         self._refuse("codec", self._codec.size_varies, "the logged size of an upload would tell on it")
@@ -161,7 +171,7 @@ class Combination:
         if job.secure_aggregation or not job.ledger:
             reason = f"{SECURE}: the server has no single update" if job.ledger else "--no-ledger"
             self._fault(f"--keep-updates cannot go with {reason}.", {"keep_updates": False})
-        self._refuse("selector", self._overrides("around", "own_update", "stand_in"), lost)
+        self._refuse("selector", self._selector.replaces("around", "own_update", "stand_in"), lost)
         self._refuse("aggregator", self._rule.is_judged, lost)
 
 

@@ -54,10 +54,11 @@ class Casting:
         if job.partial_work and deadline:
             in_time = max(0.0, TRAINING_SHARE * deadline - site.transfer_seconds)
             terms["seconds"] = min(in_time, terms.get("seconds", in_time))
-        task = run.new_task("train", site, rate=self.rate * terms.pop("rate", 1), **terms)
-        site.turns, site.last_round = site.turns + 1, task.round
-        expect, patience = run.transfer.specs(task), max(job.patience, deadline or 0)
-        run.dispatcher.assign(Assignment(site, task, run.model.segments, expect, patience, rate=self.rate))
+        rate, patience = self.rate * terms.pop("rate", 1), max(job.patience, deadline or 0)
+        assignment = run.assignment("train", site, {}, patience, rate=rate, **terms)
+        assignment.expect, assignment.rate = run.transfer.specs(assignment.task), self.rate
+        site.turns, site.last_round = site.turns + 1, assignment.task.round
+        run.dispatcher.assign(assignment)
 
     async def _put_questions(self, count: int, random: Random) -> None:
         with self._run.plan.blame("selector"):

@@ -15,7 +15,8 @@ from fedcore.messages import Advert, TaskKind
 from fedcore.privacy import Record, promise_of
 from fedcore.privacy.tally import Tally
 from fedcore.programs.casting import Casting
-from fedcore.programs.dispatcher import Answer, Assignment
+from fedcore.programs.dispatcher import Answer
+from fedcore.programs.origin import Origin
 from fedcore.programs.roster import most_held_out
 from fedcore.programs.run import Run
 from fedcore.programs.secure_sums import SecureSums
@@ -26,7 +27,7 @@ from fedcore.text import natural_order
 from fedcore.training.objectives import Objective, objective_for
 from fedcore.wire.frames import Specs
 
-MOST_EXPLAINED = 100
+MOST_SAMPLED = 100
 
 
 async def evaluate(run: Run) -> None:
@@ -94,21 +95,45 @@ def _rows_of(site: Site, run: Run) -> object:
     return site.id if sites_bring_their_own(run.job.data) else site.share
 
 
+async def compare(run: Run) -> None:
+    """Each site scores the global model, and one that it trains alone. A simulation asks a sample."""
+    assert run.preparation
+    plan, scores = run.plan, run.progress.site_scores
+    among = _sample(run, "compare") if run.port.virtual else set(scores)
+    among = {site for site in among if scores.get(site, {}).get(run.score_name) is not None}
+    is_personal = plan.local.is_personal or plan.aggregator.tailors
+    for site in among:
+        scores[site]["personal" if is_personal else "global"] = scores[site][run.score_name]
+    run.log("comparing", sites=len(among))
+
+    async def ask(kind: TaskKind, key: str, weights: Tensors | None = None) -> None:
+        async for answer in _ask_everyone(run, kind, {}, among, weights):
+            if answer.fault or (score := answer.reply.finite_metrics().get("score", 0)) > 1:
+                run.reject(answer.site, answer.fault or "its score is impossible")
+            elif answer.site.id in among and "score" in answer.reply.finite_metrics():
+                scores[answer.site.id][key] = score
+
+    if is_personal and plan.local.has_global:
+        await ask("global", "global")
+    (origin := Origin.of(run.job)).build(run.job, run.preparation, plan.local)
+    initial = origin.take_initial() or {}
+    await ask("alone", "local_only", {name: initial[name] for name in run.model.segments})
+
+
+def _sample(run: Run, purpose: str) -> set[str]:
+    """Of the sites that are here, with no rows twice."""
+    present = (site for site in run.roster.sites.values() if run.attendance.is_present(site.id))
+    ids = sorted({_rows_of(site, run): site.id for site in present}.values(), key=natural_order)
+    return {ids[place] for place in generator(run.job.seed, purpose).permutation(len(ids))[:MOST_SAMPLED]}
+
+
 async def explain(run: Run) -> None:
     """Among very many sites a sample stands for all, since each takes a second or so."""
     assert run.preparation
-    sites = {
-        _rows_of(site, run): site.id
-        for site in run.roster.sites.values()
-        if run.attendance.is_present(site.id)
-    }
-    ids = sorted(sites.values(), key=natural_order)
-    asked = [
-        ids[place] for place in generator(run.job.seed, "explain").permutation(len(ids))[:MOST_EXPLAINED]
-    ]
+    asked = _sample(run, "explain")
     run.log("explaining", sites=len(asked))
     pool = Pool(run.preparation)
-    answers = _ask_everyone(run, "explain", explanation_specs(run.preparation), set(asked))
+    answers = _ask_everyone(run, "explain", explanation_specs(run.preparation), asked)
     for answer in sorted(
         [answer async for answer in answers], key=lambda answer: natural_order(answer.site.id)
     ):
@@ -132,7 +157,11 @@ async def deliver(run: Run) -> None:
 
 
 async def _ask_everyone(
-    run: Run, kind: TaskKind, expect: Specs, among: Container[str] | None = None
+    run: Run,
+    kind: TaskKind,
+    expect: Specs,
+    among: Container[str] | None = None,
+    weights: Tensors | None = None,
 ) -> AsyncIterator[Answer]:
     dispatcher, attendance = run.dispatcher, run.attendance
     answered: set[str] = set()
@@ -144,17 +173,11 @@ async def _ask_everyone(
         # A site that was silent before gets one short chance: if it is only slow, it drops its training.
         silent = site_id in dispatcher.assignments and site_id not in dispatcher.awaited
         hurried = silent or kind == "finish"
-        site = run.roster.sites[site_id]
-        dispatcher.assign(
-            Assignment(
-                site=site,
-                task=run.new_task(kind, site),
-                weights=run.model.segments,
-                expect=expect,
-                patience=run.job.patience / (6 if hurried else 1),
-                adaptive=not hurried,
-            )
+        assignment = run.assignment(
+            kind, run.roster.sites[site_id], expect, run.job.patience / (6 if hurried else 1)
         )
+        assignment.weights, assignment.adaptive = weights or assignment.weights, not hurried
+        dispatcher.assign(assignment)
 
     present = [*attendance.online, *attendance.excused]
     for site_id in dispatcher.assignments.keys() - set(present):

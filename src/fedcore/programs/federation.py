@@ -29,7 +29,7 @@ async def _federate(run: Run) -> dict[str, Any]:
 
     def save_model() -> str:
         state = run.state_dict()
-        run.folder.save_model(state, run.preparation if run.plan.shares_learning else None)
+        run.folder.save_model(state, run.preparation if run.plan.local.has_global else None)
         return sha256(state)
 
     stopped = None
@@ -48,6 +48,8 @@ async def _federate(run: Run) -> dict[str, Any]:
     model_sha256 = await run.port.compute(save_model)
     if run.progress.scores is None:
         await closing.evaluate(run)
+        if run.job.baseline and not stopped:
+            await closing.compare(run)
         await run.save()
         await run.saved()
     if run.job.explain and not stopped:

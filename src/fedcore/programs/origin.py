@@ -7,11 +7,12 @@ import torch
 
 from fedcore.errors import FedcoreError, Refused
 from fedcore.job import Job
-from fedcore.layout import Layout, Tensors, allocate_all, is_finite
+from fedcore.layout import BESIDE, Layout, Tensors, allocate_all, is_finite
 from fedcore.messages import Entry
-from fedcore.models import Binding, build_model
 from fedcore.preparation import Preparation
 from fedcore.runs.model_file import read_model
+from fedcore.training import LocalRule
+from fedcore.training.shared import bind
 
 
 class Origin:
@@ -33,8 +34,12 @@ class Origin:
                 raise Refused(f"--init {job.init} has NaN in '{name}'. Start from other weights.")
         return cls(init)
 
-    def build(self, job: Job, preparation: Preparation) -> None:
-        binding = Binding(build_model(job.model, preparation, job.seed))
+    def build(self, job: Job, preparation: Preparation, rule: LocalRule) -> None:
+        binding = bind(rule, job, preparation).binding
+        rule.stock()
+        if self._init:
+            entries = binding.layout.views(binding.dump_whole()).items()
+            self._init = {**self._init, **{name: own for name, own in entries if name.startswith(BESIDE)}}
         if problem := self._misfit(binding.layout):
             raise Refused(f"--init {job.init} does not fit --model {job.model}: {problem}.")
         self.layout, self._settled = binding.layout, True

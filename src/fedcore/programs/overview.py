@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from fedcore.job import Job
-from fedcore.layout import Weights
+from fedcore.layout import Layout, Tensors, Weights
 from fedcore.programs.run import Run
 
 
@@ -18,6 +18,14 @@ class RunOverview:
     @property
     def job(self) -> Job:
         return self._run.job
+
+    @property
+    def layout(self) -> Layout:
+        return self._run.model.layout
+
+    @property
+    def frozen(self) -> Tensors:
+        return self._run.origin.frozen
 
     @property
     def weights(self) -> Tensor:

@@ -18,22 +18,23 @@ from fedcore.aggregation import (
 from fedcore.aggregation.mean import FedAvg
 from fedcore.compression import Codec, Split
 from fedcore.compression.transfer import pieces_of
-from fedcore.data import PARTITIONS
-from fedcore.data.dataset import dataset_of
-from fedcore.defaults import sites_bring_their_own
-from fedcore.errors import Refused
-from fedcore.job import EXTERNAL, SWITCHES, Job
-from fedcore.models import MODELS
+from fedcore.job import SWITCHES, Job
 from fedcore.pieces import Blame, Stateful
 from fedcore.preparation import Preparation
 from fedcore.privacy import Central, promise_of
 from fedcore.privacy.central import Lottery, NoisyMean
 from fedcore.privacy.combinations import Combination
 from fedcore.privacy.public import known_preparation
+from fedcore.programs.compatibility import (
+    check_exchange,
+    check_public,
+    check_sites_side,
+    check_tailoring,
+    check_transfer,
+)
 from fedcore.programs.pace import Pace, make_pace
 from fedcore.selection import SELECTORS, Pacer, Selector, Site
-from fedcore.text import flag
-from fedcore.training import LOCAL_RULES
+from fedcore.training import LOCAL_RULES, LocalRule
 
 Command = Literal["serve", "bench", "simulate"]
 
@@ -43,13 +44,13 @@ class Plan:
     job: Job
     fingerprint: str | None  # of the set that is divided among the sites, if there is one
     names: Sequence[str]  # of the sites in an experiment, in order of share
-    shares_learning: bool  # otherwise the server's model stays as it began
     preparation: Preparation | None  # if it is known without asking the sites
     is_experiment: bool  # then test scores are exact, whatever the job's privacy
     by_size: bool  # False where a secure sum is a plain mean
     pace: Pace
     aggregator: Aggregator
     selector: Selector
+    local: LocalRule
     server_step: ServerStep
     staleness: Callable[[int], float]
     modulation: Modulation
@@ -93,14 +94,20 @@ class Plan:
 def make_plan(
     job: Job, fingerprint: str | None = None, names: Sequence[str] = (), command: Command = "serve"
 ) -> Plan:
-    _check_sites_side(job)
+    check_sites_side(job, local := LOCAL_RULES.build(job.local))
     if job.tensorboard:
         extras.require("tensorboard")
     selector, (codec, split) = SELECTORS.build(job.selector), pieces_of(job)
     selector.check(job)
     rule, server_step = build_aggregator(job.aggregator), SERVER_STEPS.build(job.server_step)
     Combination(job, rule, selector, server_step, codec, split).check()
-    aggregator = codec.around(split.around(selector.around(rule)))
+    if reads_public := local.reads_public or selector.reads_public:
+        check_public(job)
+    if local.replaces("exchange"):
+        check_exchange(job, local, selector, server_step, codec)
+    if (aggregator := selector.around(rule)).tailors:
+        check_tailoring(job, local, selector, codec)
+    aggregator = codec.around(split.around(local.around(aggregator)))
     pace = make_pace(job, aggregator, isinstance(selector, Pacer))
     if isinstance(promise := promise_of(job), Central):
         scheme, seed = promise.scheme(job), job.seed if command == "simulate" else None
@@ -114,8 +121,10 @@ def make_plan(
         job=job,
         fingerprint=fingerprint,
         names=names,
-        shares_learning=LOCAL_RULES.build(job.local).shares,
-        preparation=known_preparation(job),
+        local=local,
+        preparation=known_preparation(
+            job.model_copy(update={"public": None}) if reads_public and not job.dp else job
+        ),
         is_experiment=command != "serve",
         by_size=not job.secure_aggregation
         or (isinstance(rule, FedAvg) and rule.by_size and not isinstance(promise, Central)),
@@ -128,54 +137,5 @@ def make_plan(
         codec=codec,
         split=split,
     )
-    _check_transfer(plan)
+    check_transfer(job, aggregator, selector, server_step, codec, split)
     return plan
-
-
-def _check_transfer(plan: Plan) -> None:
-    job, codec = plan.job, plan.codec
-    if codec.is_sparse and plan.aggregator.by_coordinate:
-        raise Refused(
-            f"--aggregator {job.aggregator} takes the middle of each weight's values, and under --codec "
-            f"{job.codec} that is nearly always zero. Use a codec that sends every weight.",
-            {"codec": "int8"},
-        )
-    if job.split and codec.both:
-        raise Refused(
-            f"--codec {job.codec} encodes steps of the whole model, so not with --split.", {"codec": "int8"}
-        )
-    if codec.is_summed and (job.split or plan.server_step.from_present or plan.selector.reads_lengths):
-        culprit = "selector" if plan.selector.reads_lengths else "split" if job.split else "server_step"
-        raise Refused(
-            f"{flag(culprit)} {getattr(job, culprit)} needs single updates, and --codec {job.codec} gives "
-            "the server only their sum.",
-            {"codec": "top-k"},
-        )
-    if plan.split.by_class and job.model == EXTERNAL:
-        raise Refused(f"--split {job.split} needs the sites' labels, which stay inside their own loops.")
-    if plan.aggregator.is_judged and job.model == EXTERNAL:
-        raise Refused(
-            f"--aggregator {job.aggregator} needs the sites' rows, which stay inside their own loops."
-        )
-
-
-def _check_sites_side(job: Job) -> None:
-    if job.model == EXTERNAL:
-        if job.local != "plain":
-            raise Refused(
-                f"Sites that bring their own loop would ignore the local rule {job.local}. "
-                "Add it to that loop instead.",
-                {"local": "plain"},
-            )
-        if job.explain:
-            raise Refused(
-                "--explain needs the sites' rows, which stay inside their own loops with --model external.",
-                {"explain": False},
-            )
-        return
-    MODELS.build(job.model)
-    PARTITIONS.build(job.partition or "iid")
-    if sites_bring_their_own(job.data) and not (job.target or dataset_of(job.data).targets):
-        raise Refused("Say which column of the sites' tables to predict, with --target.")
-    if job.event and job.task:
-        raise Refused("--event makes the task survival, so leave out --task.")

@@ -14,7 +14,7 @@ from fedcore.errors import BadUpdate, FedcoreError, Refused
 from fedcore.identity.signing import Identity
 from fedcore.job import EXTERNAL
 from fedcore.layout import Layout, Tensors, Weights
-from fedcore.messages import WITH_THE_MODEL, Advert, Rejection, Task, TaskKind, Turn, clipped
+from fedcore.messages import CLOSING, WITH_THE_MODEL, Advert, Rejection, Task, TaskKind, Turn, clipped
 from fedcore.preparation import Preparation
 from fedcore.privacy.combinations import check_model
 from fedcore.programs.attendance import Attendance
@@ -33,6 +33,8 @@ from fedcore.runs.folder import RunFolder
 from fedcore.secure.keys import check_advert
 from fedcore.selection import Site
 from fedcore.training.objectives import objective_for
+from fedcore.training.shared import bind
+from fedcore.wire.frames import Specs
 
 Error = TypeVar("Error", bound=FedcoreError)
 
@@ -93,7 +95,7 @@ class Run:
     def prepare(self, preparation: Preparation) -> None:
         try:
             attack_of(self.job).check(preparation)
-            self.origin.build(self.job, preparation)
+            self.origin.build(self.job, preparation, self.plan.local)
             self.plan.selector.prepare(preparation)
             assert self.origin.layout
             check_model(self.job, preparation, self.origin.layout)
@@ -114,6 +116,8 @@ class Run:
         if self.job.model != EXTERNAL:
             self.attendance.settle(preparation := self.folder.load_preparation())
             self.plan.selector.prepare(preparation)
+            if self.plan.local.replaces("around"):
+                bind(self.plan.local, self.job, preparation)
         layout = Layout(state.entries)
         self.origin.settle(layout, self.folder.load_frozen() if layout.frozen else {})
         weights = Weights(**_under("model", tensors))
@@ -187,11 +191,21 @@ class Run:
             id=next(self._task_ids),
             kind=kind,
             version=progress.version,
-            round=progress.rounds + (kind not in ("upload", "evaluate", "explain", "finish")),
+            round=progress.rounds + (kind not in ("upload", *CLOSING)),
             turn=site.turns,
             lineage=tuple(site.lineage),
             head=self.books.head if self.books and kind in WITH_THE_MODEL else None,
             **terms,
+        )
+
+    def assignment(
+        self, kind: TaskKind, site: Site, expect: Specs, patience: float, **terms: Any
+    ) -> Assignment:
+        """A task with the model that is for this site."""
+        own = None if kind == "global" else self.plan.aggregator.model_for(site.id)
+        weights = self.model.layout.narrow(own) if own else self.model.segments
+        return Assignment(
+            site, self.new_task(kind, site, model=int(bool(own)), **terms), weights, expect, patience
         )
 
     def note_score(self, score: float | None, rounds: int) -> None:

@@ -19,6 +19,7 @@ def make_summary(run: Run, model_sha256: str) -> dict[str, Any]:
     sites = sorted((s for s in run.roster.sites.values() if s.joined), key=lambda s: natural_order(s.id))
     accuracies = [a for scores in progress.site_scores.values() if (a := scores.get("accuracy")) is not None]
     attackers = attack_of(run.job).attackers(run.job) if run.job.attack else set()
+    clusters = run.plan.aggregator.clusters()
     round_seconds = [event["seconds"] for event in run.folder.events("round") if "seconds" in event]
     return {
         "format": FORMAT,
@@ -43,6 +44,14 @@ def make_summary(run: Run, model_sha256: str) -> dict[str, Any]:
         **progress.details,
         **({"attackers": [site.id for site in sites if site.share in attackers]} if run.job.attack else {}),
         "accuracy_variance": statistics.pvariance(accuracies) if accuracies else None,
+        **_over_sites(
+            [
+                own
+                for scores in progress.site_scores.values()
+                if (own := scores.get(run.score_name)) is not None
+            ]
+        ),
+        "personal": bool(run.plan.local.is_personal or run.plan.aggregator.tailors),
         "participation": _jain([site.updates for site in sites]),
         "selection": run.plan.selector.details(),
         "quarantined": {
@@ -54,6 +63,7 @@ def make_summary(run: Run, model_sha256: str) -> dict[str, Any]:
             site.id: {
                 **dict.fromkeys(progress.scores or [run.score_name]),
                 **progress.site_scores.get(site.id, {}),
+                **({"cluster": clusters[site.id]} if site.id in clusters else {}),
                 "examples": site.examples,
                 "updates": site.updates,
                 "rejected": site.rejected,
@@ -66,6 +76,14 @@ def make_summary(run: Run, model_sha256: str) -> dict[str, Any]:
         },
         **run.traffic(),
         "model_sha256": model_sha256,
+    }
+
+
+def _over_sites(scores: list[float]) -> dict[str, float | None]:
+    worst = sorted(scores)[: -(-len(scores) // 10)]
+    return {
+        "site_mean": statistics.fmean(scores) if scores else None,
+        "worst_decile": statistics.fmean(worst) if scores else None,
     }
 
 

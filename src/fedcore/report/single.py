@@ -5,6 +5,7 @@ from pathlib import Path, PurePath
 
 from fedcore.defaults import split_data
 from fedcore.report import scores, training
+from fedcore.report.benefit import benefit_section
 from fedcore.report.explanations import explanation_section
 from fedcore.report.page import Listing, Page, Section, Table, write_page
 from fedcore.report.record import Record
@@ -50,6 +51,7 @@ def _page(run: Record) -> Page:
         alerts=_alerts(run),
         sections=[
             Section("Privacy", describe_privacy(run.summary) if run.summary else [], []),
+            benefit_section(run),
             Section("Training", [], [training.convergence(run), training.learning(run)]),
             Section(
                 "Scores", [], [scores.per_class(run), scores.confusion_matrix(run), scores.per_site(run)]

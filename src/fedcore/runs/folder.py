@@ -139,7 +139,13 @@ class RunFolder:
 
     def save_model(self, state: Tensors, preparation: Preparation | None) -> None:
         with self.writing():
-            write_model(self.path / MODEL, state, self._job, preparation)
+            write_model(self.path / MODEL, state, self._job.model, preparation)
+
+    def save_site_model(self, site: str, state: Tensors, spec: str, preparation: Preparation) -> None:
+        """A simulated site has no folder of its own."""
+        with self.writing():
+            (folder := self.path / f"site-{site}").mkdir(exist_ok=True)
+            write_model(folder / MODEL, state, spec, preparation)
 
     def save_explanation(self, explanation: dict[str, Any]) -> None:
         with self.writing():

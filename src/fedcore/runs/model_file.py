@@ -9,15 +9,14 @@ from torch import Tensor
 
 from fedcore.errors import Refused
 from fedcore.files import replacing
-from fedcore.job import Job
 from fedcore.layout import Tensors
 from fedcore.preparation import Preparation
 
 FORMAT = "1"
 
 
-def write_model(path: Path, state: Tensors, job: Job, preparation: Preparation | None) -> None:
-    metadata = {"format": "pt", "fedcore_model": FORMAT, "model": job.model}
+def write_model(path: Path, state: Tensors, spec: str, preparation: Preparation | None) -> None:
+    metadata = {"format": "pt", "fedcore_model": FORMAT, "model": spec}
     if preparation:
         metadata["preparation"] = preparation.model_dump_json()
     with replacing(path) as draft:
@@ -45,7 +44,8 @@ def read_description(path: Path) -> tuple[str, Preparation]:
     if "preparation" not in metadata:
         raise Refused(
             f"{path} holds weights, but not how to prepare data for them. If it comes from your own loop, "
-            "load it with safetensors. After --method local, each site's model is in that site's folder."
+            "load it with safetensors. If the method keeps a part of the model at the sites, "
+            "each site's whole model is in that site's folder."
         )
     try:
         return metadata["model"], Preparation.model_validate_json(metadata["preparation"])

@@ -7,7 +7,9 @@ from fedcore.selection import by_labels as by_labels
 from fedcore.selection import by_loss as by_loss
 from fedcore.selection import by_speed as by_speed
 from fedcore.selection import chance as chance
+from fedcore.selection import clusterfl as clusterfl
 from fedcore.selection import compass as compass
+from fedcore.selection import csafl as csafl
 from fedcore.selection import ddqn as ddqn
 from fedcore.selection import fedat as fedat
 from fedcore.selection import hybrid as hybrid

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from fedcore.aggregation import Aggregator, Update
+from fedcore.aggregation import Aggregator, FedAvg, Update
 from fedcore.errors import Refused
 from fedcore.job import EXTERNAL, Job
 from fedcore.layout import Tensors
@@ -36,6 +36,7 @@ class Selector(Stateful, ABC):
     asks: bool = False  # it has questions, which only the built-in loop can answer
     reads_lengths: ClassVar[bool] = False  # then the server puts each update's `length` in the site's metrics
     reads_reports: ClassVar[bool] = False  # it has no meaning without what sites report of their training
+    reads_public: ClassVar[bool] = False
     may_choose_none: ClassVar[bool] = False
     job: Job
 
@@ -59,6 +60,15 @@ class Selector(Stateful, ABC):
     def around(self, rule: Aggregator) -> Aggregator:
         """The aggregator to use in place of the job's. It may raise Refused."""
         return rule
+
+    def require_plain_mean(self, rule: Aggregator) -> None:
+        if type(rule) is not FedAvg:
+            raise Refused(
+                f"--selector {self.job.selector} aggregates in its own way.", {"aggregator": "fedavg"}
+            )
+
+    def replaces(self, *hooks: str) -> bool:
+        return any(getattr(type(self), hook) is not getattr(Selector, hook) for hook in hooks)
 
     def prepare(self, preparation: Preparation) -> None:
         """Called before training, unless the sites bring their own loop. It may raise Refused."""

@@ -15,6 +15,7 @@ from functools import partial
 
 import torch
 
+from fedcore.client.memory import State
 from fedcore.client.worker import Outcome
 from fedcore.sim.hosts import Hosts, Request
 from fedcore.sim.pools import Cluster, Pool, Processes
@@ -33,6 +34,7 @@ class Work:
     request: Request
     rows: int
     due: float
+    recall: Callable[[], State]  # the request's state, which stays in its locker until it is needed
     outcome: Outcome | None = None
     collect: Callable[[], None] | None = None  # set while its group is being computed
     wanted: bool = True
@@ -43,9 +45,13 @@ class Backlog:
         self._hosts, self._workers = hosts, workers
         self._waiting: list[tuple[float, int, Work]] = []
         self._numbers = itertools.count()
-        self._model_bytes = total_bytes(hosts.worker.binding.layout.moving)
+        self._model_bytes = max(
+            total_bytes(hosts.worker.binding.layout.moving),
+            sum(p.nbytes for p in hosts.worker.model.parameters()) * hosts.worker.is_personal,
+        )
         self._threads = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(1,))
-        self._pool: Pool | None = Cluster(hosts, cluster) if cluster else None
+        self._pool: Pool | None = None
+        self._cluster = cluster
         self._seconds_here = 0.0
 
     def close(self) -> None:
@@ -65,18 +71,22 @@ class Backlog:
         return work.outcome
 
     def _start_next(self) -> None:
+        if self._cluster and not self._pool:  # only now do the hosts have the frozen weights
+            self._pool = Cluster(self._hosts, self._cluster)
         count = max(2, min(MOST_AHEAD, AHEAD_BYTES // self._model_bytes))
         soonest = [heapq.heappop(self._waiting)[2] for _ in range(min(count, len(self._waiting)))]
         groups = sorted(self._groups([w for w in soonest if w.wanted]), key=lambda g: min(w.due for w in g))
         for group in groups:
-            wait = self._start([work.request for work in group], is_alone=len(groups) == 1)
+            wait = self._start(
+                [w.request._replace(state=w.recall()) for w in group], is_alone=len(groups) == 1
+            )
             for work in group:
                 work.collect = partial(_collect, group, wait)
 
     def _groups(self, works: Sequence[Work]) -> Iterator[list[Work]]:
         worker = self._hosts.worker
         for kind in sorted({work.request.task.kind for work in works} - {"train"}):
-            most = 1 if kind == "explain" else EVALUATIONS_TOGETHER
+            most = 1 if kind in ("explain", "alone") else EVALUATIONS_TOGETHER
             yield from _in_groups([work for work in works if work.request.task.kind == kind], most)
         training = [work for work in works if work.request.task.kind == "train"]
         if not worker.stacks:

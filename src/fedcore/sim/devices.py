@@ -11,10 +11,11 @@ from pydantic import Field
 from fedcore.client.choices import Offer
 from fedcore.job import Job
 from fedcore.messages import Task
-from fedcore.pieces import NonNegative, Positive, Share, Slot
+from fedcore.pieces import NonNegative, Positive, Share, Slot, names_a_file
 from fedcore.presets import POOLED
 from fedcore.randomness import derive_seed, generator
 from fedcore.sim.trace import read_trace
+from fedcore.training import LOCAL_RULES
 
 DEFAULT_SPEEDS = "lognormal:sigma=1"
 FORWARD_SHARE = 1 / 3  # of a training step, that scoring a row takes
@@ -96,7 +97,7 @@ class Device(NamedTuple):
         if task.kind == "validate":
             return Attempt(task, speed * FORWARD_SHARE * rows * VALIDATION_SHARE, None)
         rows_in_all = max(1, rows * job.epochs * task.work)
-        seconds = speed * rows_in_all
+        seconds = speed * rows_in_all * _cost(job.local)
         draw = derive_seed(job.seed, "dropout", site, task.turn) / 2**63 if self.dropout else 1
         lasts = draw / self.dropout if draw < self.dropout else 1.0
         in_time = task.seconds / seconds if task.seconds is not None and seconds else 1.0
@@ -108,6 +109,11 @@ class Device(NamedTuple):
 @cache
 def _speeds(spec: str | None) -> Callable[[Lot], float]:
     return SPEEDS.build(spec or DEFAULT_SPEEDS)
+
+
+@cache
+def _cost(local: str) -> float:
+    return 1 if names_a_file(local) else LOCAL_RULES.build(local).cost  # a site never opens the server's file
 
 
 class Attempt(NamedTuple):

@@ -39,9 +39,15 @@ def discretion_for(job: Job, site: str) -> Discretion | None:
 class Hosts:
     """Clients' rows are encoded when they are first needed, and the longest unused make room."""
 
-    def __init__(self, population: Population, names: Sequence[str], preparation: Preparation) -> None:
-        self._made_of = self._population, self._names, _ = population, names, preparation
-        self.worker = Worker(population.job, preparation)
+    def __init__(
+        self, population: Population, names: Sequence[str], preparation: Preparation, frozen: Tensors
+    ) -> None:
+        self._population, self._names, self._preparation = population, names, preparation
+        self._workers = [
+            Worker(population.job, preparation, place) for place in range(len(population.job.models))
+        ]
+        self.worker = self._workers[0]
+        self.load_frozen(frozen)
         self._attackers = attack_of(population.job).attackers(population.job)
         self._devices = Devices(
             population.job.model_copy(update={"trace": None})
@@ -51,7 +57,15 @@ class Hosts:
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Hosts, self._made_of
+        return Hosts, (self._population, self._names, self._preparation, self._frozen)
+
+    def load_frozen(self, frozen: Tensors) -> None:
+        self._frozen = frozen
+        for worker in self._workers if frozen else ():
+            worker.binding.load(frozen)
+
+    def worker_for(self, share: int) -> Worker:
+        return self._workers[share % len(self._workers)]
 
     def member(self, share: int, *, keep: bool = True) -> Member:
         with self._lock:
@@ -60,7 +74,7 @@ class Hosts:
                 return self._members[share]
             holding = self._population.as_trained(share)
             discretion = discretion_for(self.worker.job, self._names[share])
-            member = self.worker.enrol(
+            member = self.worker_for(share).enrol(
                 self._names[share],
                 discretion.divided(holding) if discretion else holding,
                 attacks=share in self._attackers,
@@ -77,7 +91,11 @@ class Hosts:
     def answer(self, requests: Sequence[Request]) -> list[Outcome]:
         orders = [Order(self.member(r.share, keep=r.task.kind != "evaluate"), *r[1:]) for r in requests]
         with Blame("model", self.worker.job.model):
-            return self.worker.answer(orders)
+            if len(self._workers) == 1:
+                return self.worker.answer(orders)
+            return [
+                self.worker_for(r.share).answer([order])[0] for r, order in zip(requests, orders, strict=True)
+            ]
 
 
 def _size(member: Member) -> int:

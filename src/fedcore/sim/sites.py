@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 from fedcore.attacks import attack_of
 from fedcore.client.courier import Courier
@@ -15,16 +15,18 @@ from fedcore.data.population import Population
 from fedcore.errors import FedcoreError, Refused
 from fedcore.identity.signing import Throwaways
 from fedcore.layout import Tensors
-from fedcore.messages import Failure, Findings, Goodbye, Message, Ready, Reply, Task, Welcome
+from fedcore.messages import Failure, Findings, Frozen, Goodbye, Message, Ready, Reply, Task, Welcome
 from fedcore.preparation import Preparation
 from fedcore.preparing.findings import Inspector
 from fedcore.privacy import Record
 from fedcore.programs.port import Connected, Disconnected, Received
+from fedcore.runs.folder import RunFolder
 from fedcore.selection.candidates import MEGABIT
 from fedcore.sim.backlog import Backlog, Work
 from fedcore.sim.collusion import Collusion
 from fedcore.sim.devices import TIMED, Absences, Devices
 from fedcore.sim.hosts import Hosts, Request, discretion_for
+from fedcore.sim.locker import Locker, LockerMemory
 from fedcore.sim.port import VirtualPort, size_of
 
 MOST_LOST_ROUNDS = 200
@@ -40,15 +42,17 @@ class VirtualSites:
         names: Sequence[str],
         workers: int,
         cluster: str | None,
+        folder: RunFolder,
     ) -> None:
         self._port, self._clock, self._population, self._job = port, port.clock, population, population.job
         self._names, self._shares = names, {name: share for share, name in enumerate(names)}
-        self._workers, self._cluster = workers, cluster
+        self._workers, self._cluster, self._folder = workers, cluster, folder
         self._devices = Devices(self._job)
         self._device = cache(self._devices.__getitem__)
         self._backlog: Backlog | None = None
         self._holding: dict[str, Work | Task] = {}
-        self._memories: dict[str, Memory] = defaultdict(Memory)
+        self._locker, self._frozen_digest = Locker(), ""
+        self._memories: dict[str, Memory] = defaultdict(lambda: LockerMemory(self._locker, "state"))
         self._couriers: dict[str, Courier] = {}
         self._guards: dict[str, Guard] = {}
         self._surveyed: dict[int, tuple[Holding, Inspector]] = {}
@@ -60,6 +64,7 @@ class VirtualSites:
         port.arrived.extend(map(Connected, names))
 
     def close(self) -> None:
+        self._locker.close()
         if self._backlog:
             self._backlog.close()
 
@@ -70,6 +75,9 @@ class VirtualSites:
     def receive(self, site: str, message: Message, tensors: Tensors, size: int) -> None:
         if isinstance(message, Task) and site not in self._offline:
             self._begin(site, message, tensors, size)
+        elif isinstance(message, Frozen) and message.digest != self._frozen_digest:
+            self._frozen_digest = message.digest
+            self._hosts.load_frozen(tensors)
         elif isinstance(message, Welcome):
             try:
                 self._say(site, self._answer_welcome(self._shares[site], message))
@@ -122,7 +130,7 @@ class VirtualSites:
         return guard
 
     def _open(self, preparation: Preparation) -> None:
-        self._hosts = Hosts(self._population, self._names, preparation)
+        self._hosts = Hosts(self._population, self._names, preparation, {})
         self._backlog = Backlog(self._hosts, self._workers, self._cluster)
         binding = self._hosts.worker.binding
         self._ready = Ready(entries=binding.layout.entries, frozen_digest=binding.frozen_digest(), examples=0)
@@ -150,7 +158,10 @@ class VirtualSites:
                 self._holding[site] = task
                 return self._clock.at(self._clock.now + fraction * seconds, self._drop_out, site, task)
         work = self._holding[site] = Work(
-            Request(share, task, weights, self._recall(site, task)), rows, self._clock.now + seconds
+            Request(share, task, weights, {}),
+            rows,
+            self._clock.now + seconds,
+            partial(self._recall, site, task),
         )
         self._backlog.add(work)
         if self._collusion and task.kind == "train":
@@ -173,7 +184,7 @@ class VirtualSites:
             courier = Courier(
                 site,
                 self._transfer,
-                Memory(),
+                LockerMemory(self._locker, "unsent"),
                 lambda: hosts.worker.class_counts(hosts.member(share)),
                 self._replay,
                 self._guards.get(site),
@@ -184,11 +195,6 @@ class VirtualSites:
 
     def _recall(self, site: str, task: Task) -> State:
         return self._memories[site].recall(task) if site in self._memories else {}
-
-    def personal_states(self) -> dict[str, State]:
-        if not self._backlog or not self._hosts.worker.is_personal:
-            return {}
-        return {site: state for site, memory in self._memories.items() if (state := memory.latest())}
 
     def _abandon(self, site: str) -> None:
         if isinstance(work := self._holding.pop(site, None), Work):
@@ -205,9 +211,12 @@ class VirtualSites:
         assert self._backlog
         outcome, task = self._backlog.outcome(work), work.request.task
         if task.kind != "train":
-            reply, tensors, _ = outcome
+            reply, tensors, _, own = outcome
+            if own:
+                worker = self._hosts.worker_for(work.request.share)
+                self._folder.save_site_model(site, own, worker.spec, worker.preparation)
         else:
-            reply, tensors, state = self._collusion.sent(work, outcome) if self._collusion else outcome
+            reply, tensors, state, _ = self._collusion.sent(work, outcome) if self._collusion else outcome
             reply = reply.model_copy(update={"seconds": training})
             if state:
                 self._memories[site].file(task, state)

@@ -3,23 +3,57 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from fedcore.data import Rows
-from fedcore.training.local import LocalRule
-from fedcore.training.objectives import Objective
 from fedcore.training.optimizers import OPTIMIZERS
 from fedcore.training.recipe import Effort, Recipe
+
+
+class Pull(NamedTuple):
+    """Every step adds `strength * weight + offset` to each weight's gradient."""
+
+    strength: float
+    offsets: Sequence[Tensor]
+
+    @classmethod
+    def towards(cls, anchors: Sequence[Tensor], strength: float) -> "Pull":
+        return cls(strength, [-strength * anchor for anchor in anchors])
+
+
+class Hooks:
+    """On the steps of one descent."""
+
+    def start(self, weights: Sequence[Tensor]) -> None:
+        """Called with the global weights, before the first step of each task."""
+
+    def pull(self, weights: Sequence[Tensor]) -> Pull | None:
+        """Called with the global weights before each task: one site's, or many sites' along a first axis."""
+        return None
+
+    def adjust(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+        """Change the gradients in place, before each step."""
+
+
+class Loss(Protocol):
+    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor: ...
+
+    def squared_losses(self, outputs: Tensor, labels: Tensor) -> Tensor: ...
+
+
+def trainable(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
 class Descent(ABC):
     """Yields the gradients of each step, as the model is then."""
 
-    def __init__(self, model: nn.Module, rows: Rows, objective: Objective) -> None:
+    def __init__(self, model: nn.Module, rows: Rows, objective: Loss) -> None:
         self.model, self.rows, self.objective = model, rows, objective
-        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.parameters = trainable(model)
 
     @abstractmethod
     def __iter__(self) -> Iterator[Sequence[Tensor]]: ...
@@ -29,7 +63,7 @@ class Descent(ABC):
 
 
 class Minibatches(Descent):
-    def __init__(self, model: nn.Module, rows: Rows, objective: Objective, recipe: Recipe, seed: int) -> None:
+    def __init__(self, model: nn.Module, rows: Rows, objective: Loss, recipe: Recipe, seed: int) -> None:
         super().__init__(model, rows, objective)
         self._recipe, self._seed = recipe, seed
         self._total, self._squares, self._peak = torch.zeros(3, device=rows.labels.device)
@@ -41,16 +75,29 @@ class Minibatches(Descent):
         for norm in norms if usual == 1 else ():  # one row has no variance, so use the running one
             norm.eval()
         for batch in _batches(len(rows), self._recipe, self._seed, avoid_lone_row=bool(norms)):
-            outputs, labels = rows.outputs(self.model, batch).float(), rows.labels[batch]
-            loss = self.objective.loss(outputs, labels)
-            found = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-            with torch.no_grad():
-                self._total.add_(loss, alpha=len(batch))
-                self._squares.add_(self.objective.squared_losses(outputs, labels))
-                self._peak = self._peak.maximum(loss * (len(batch) / usual))
-            self._first = self._first if self._seen else loss.item()
-            self._seen += len(batch)
-            yield found
+            yield self.direction(batch)
+
+    def direction(self, batch: Tensor) -> Sequence[Tensor]:
+        """Of the step on this batch."""
+        outputs, loss = self.forward(batch)
+        found = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+        with torch.no_grad():
+            usual = min(len(self.rows), self._recipe.batch_size)
+            self._total.add_(loss, alpha=len(batch))
+            self._squares.add_(self.objective.squared_losses(outputs, self.rows.labels[batch]))
+            self._peak = self._peak.maximum(loss * (len(batch) / usual))
+        self._first = self._first if self._seen else loss.item()
+        self._seen += len(batch)
+        return found
+
+    def forward(self, batch: Tensor) -> tuple[Tensor, Tensor]:
+        """The outputs, and the loss to descend on."""
+        outputs = self.rows.outputs(self.model, batch).float()
+        return outputs, self.objective.loss(outputs, self.rows.labels[batch])
+
+    def gradients(self, batch: Tensor) -> Sequence[Tensor]:
+        """For a look ahead, which is no part of the effort."""
+        return torch.autograd.grad(self.forward(batch)[1], self.parameters, materialize_grads=True)
 
     def effort(self) -> Effort:
         rows = max(self._seen, 1)
@@ -58,7 +105,7 @@ class Minibatches(Descent):
         return Effort(self._seen, mean, rms, self._first, float(self._peak))
 
 
-def train(descent: Descent, recipe: Recipe, rule: LocalRule, seed: int, stop: Callable[[], bool]) -> Effort:
+def train(descent: Descent, recipe: Recipe, rule: Hooks, seed: int, stop: Callable[[], bool]) -> Effort:
     """Train in place until done, or until `stop()` after a step."""
     parameters = descent.parameters
     # Half-precision weights are stepped in float32, where small steps and Adam's epsilon do not vanish.

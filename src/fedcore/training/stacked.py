@@ -15,8 +15,8 @@ from torch.nn.utils.rnn import pad_sequence
 from fedcore.data import Rows
 from fedcore.layout import Layout
 from fedcore.messages import Validation
-from fedcore.training.local import LocalRule, Pull
-from fedcore.training.loop import shuffles
+from fedcore.training.local import LocalRule
+from fedcore.training.loop import Pull, shuffles
 from fedcore.training.objectives import RowByRow
 from fedcore.training.recipe import Effort, Recipe
 
