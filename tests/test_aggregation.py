@@ -134,7 +134,7 @@ def test_iflf_edge_cases():
         combined("iflf", [update(1, [1.0], metrics={"accuracy": 93.5})])
 
 
-@pytest.mark.parametrize("name", AGGREGATORS.pieces)
+@pytest.mark.parametrize("name", [name for name in AGGREGATORS.pieces if not AGGREGATORS.build(name).tailors])
 def test_every_aggregator_ignores_arrival_order_and_starts_afresh(name):
     rows = random_rows(7, 1000)
     updates = [update(i, rows[i], examples=i + 1, statistics=rows[i, :5].abs()) for i in range(7)]

@@ -138,6 +138,10 @@ def test_every_step_goes_in_front_of_every_rule_with_as_few_updates_as_it_says(f
         with pytest.raises(Refused, match="a bucket is no site"):
             build_aggregator(f"{front}+{rule}")
         return
+    if build_aggregator(rule).tailors:
+        with pytest.raises(Refused, match="models of their own"):
+            build_aggregator(f"{front}+{rule}")
+        return
     count = build_aggregator(f"{front}+{rule}").minimum
     delta = combined(f"{front}+{rule}", updates_of(1 + random_rows(count, 20) / 100)).delta
     assert (delta / (0.1 if front == "momentum" else 1) - 1).abs().max() < 0.05

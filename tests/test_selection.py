@@ -12,6 +12,7 @@ import scipy.optimize
 import torch
 from federation import Vector, adding
 from hospitals import population_of
+from planted import public_digits
 from raw import RawServer
 from safetensors.torch import load_file
 
@@ -295,7 +296,9 @@ def test_balanced_weighs_its_four_factors():
     assert selector.terms(sites[2]) == {"seconds": 1, "work": 1}
 
 
-@pytest.mark.parametrize("name", [name for name in SELECTORS.pieces if name not in ("full", "safa", "fedat")])
+@pytest.mark.parametrize(
+    "name", [name for name in SELECTORS.pieces if name not in ("full", "safa", "fedat", "csafl", "clusterfl")]
+)
 def test_any_reports_give_a_valid_cohort(name):
     selector, random = built(name, clients=12, per_round=4), np.random.default_rng(0)
     selector.asks = False
@@ -327,6 +330,7 @@ def test_every_selector_trains_in_its_modes_and_nobody_holds_two_tasks(simulate,
         "volunteers": 0.2,
         "dropout": 0.05,
     }
+    options["public"] = public_digits() if name == "clusterfl" else None
     result = simulate(selector=name, mode=mode, bandwidth="lognormal", partition="iid", workers=1, **options)
     assert result.summary["accuracy"] > 0.8
     assert result.summary["rejected"] == 0

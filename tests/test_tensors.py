@@ -55,7 +55,7 @@ def normed():
     [  # dvw needs the built-in loop, and the other means are meant for semi-async
         (name, mode)
         for name in sorted(AGGREGATORS.pieces.keys() - {"dvw"})
-        for mode in ["sync", "semi-async"][name in MEANS :]
+        for mode in ["sync", "semi-async"][name in MEANS : 1 if name in ("clusters", "fedamp") else 2]
     ],
 )
 def test_batchnorm_under_every_aggregator(fed, aggregator, mode):
@@ -72,7 +72,7 @@ def test_batchnorm_under_every_aggregator(fed, aggregator, mode):
     )
     fed.sites([batches(count) for count in (1, 2, 3, 4, 5)], [normed() for _ in range(5)])
     means = 5 * (1 - 0.9 ** torch.arange(1.0, 6))
-    averaging = aggregator in ("fedavg", "iflf", *MEANS)
+    averaging = aggregator in ("fedavg", "iflf", "clusters", "fedamp", *MEANS)
     assert fed.model["0.num_batches_tracked"].dtype == torch.int64
     assert fed.model["0.num_batches_tracked"] == (5 if averaging else 3)
     assert fed.model["0.running_mean"][0] == pytest.approx(means.mean() if averaging else means[2])

@@ -12,7 +12,7 @@ from fedcore.aggregation.blocks import squared_distances
 from fedcore.aggregation.sums import length
 
 CLEAR = 0.4  # the least mean silhouette
-CHANCE = 0.001  # that sites which are alike pass for groups, in one look
+CHANCE = 0.001  # the test's level
 MOST_GROUPS_TRIED = 8
 Labels = NDArray[np.int64]
 Matrix = NDArray[np.float64]
@@ -57,7 +57,7 @@ def _is_beyond_chance(distances: Matrix, labels: Labels) -> bool:
     if within <= 0:
         return True
     overlap = np.square(strays[~together]).sum() / squares if squares > 0 else 1
-    dimensions = 1 / min(1, overlap + 0.2 / (sites - groups) ** 2)  # few sites give a poor estimate
+    dimensions = 1 / min(1, 3 * overlap + 0.3 / (sites - groups) ** 2)  # a third of a rough estimate
     ratio = (distances.sum() / (2 * sites) - within) / (groups - 1) / (within / (sites - groups))
     chance = fdtrc(dimensions * (groups - 1), dimensions * (sites - groups), max(0, ratio))
     divisions = sites * math.log(groups) - math.lgamma(groups + 1)

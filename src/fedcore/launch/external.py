@@ -3,7 +3,7 @@
 import operator
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, SupportsFloat
@@ -117,6 +117,7 @@ class Rounds:
             )
         job = self._job = self._choices.applied_to(welcome.job)
         self._memory = SiteMemory(folder := site_folder(self._out, self._route.site, welcome))
+        self._private = SiteMemory(folder, "private")
         transfer = Transfer(job, *pieces_of(job), self._binding.layout, classes=0)
         guard = guard_for(self._route, self._out, welcome, self._floor)
         self._courier = courier_for(self._route.site, folder, transfer, guard=guard)
@@ -124,6 +125,7 @@ class Rounds:
 
     def _train(self, link: Link) -> Iterator[TrainingTask]:
         for task, weights in tasks(link, self._prepare, self._offer):
+            self._binding.load_hidden(self._private.recall(task))
             if task.kind == "finish":
                 self._binding.load(weights)
                 return
@@ -141,6 +143,7 @@ class Rounds:
                 into=allocate_all(layout.moving) if self._courier.needs_start(task) else weights
             )
             self._memory.file(task, turn.state)
+            self._private.file(task, self._binding.hidden_state())
             seconds = time.monotonic() - began
             reply = Reply(
                 task=task.id, examples=turn.examples, metrics=turn.metrics, seconds=seconds, work=turn.work
@@ -160,6 +163,7 @@ def join(
     server_name: str | None = None,
     out: str | os.PathLike[str] | None = None,
     give_up: float | None = None,
+    private: str | Collection[str] = (),
     resources: Mapping[str, float] | None = None,
     codec: str | None = None,
     split: str | None = None,
@@ -183,6 +187,7 @@ def join(
         server_name: The name on the server's certificate, if it is not the host in `server`.
         out: Where `task.state` is kept. By default under runs/.
         give_up: Raise FedcoreError after this many seconds without a server. By default, keep trying.
+        private: Names of modules or entries that stay at this site, such as "head". They survive a restart.
         resources: For selectors: any of speed, bandwidth, memory, battery and cost.
         codec, split: If the job names a file for one of these, this site's own copy, as FILE.py:name.
         require_secure_aggregation: Refuse a job without it. A number is the fewest sites in a sum.
@@ -190,7 +195,10 @@ def join(
     """
     if not isinstance(model, nn.Module):
         raise Refused(f"join() takes a torch.nn.Module, not {type(model).__name__}.")
-    binding, examples = Binding(model), _whole_number(examples)
+    binding, examples = (
+        Binding(model, hidden=[private] if isinstance(private, str) else private),
+        _whole_number(examples),
+    )
     route = Route.find(id, Path(certs), server, server_name)
     return Rounds(
         binding,

@@ -11,19 +11,25 @@ from fedcore.errors import FedcoreError, Refused
 from fedcore.layout import BESIDE, Layout, Tensors, allocate_all, is_finite
 from fedcore.messages import Entry, Role
 from fedcore.models.activity import activity
+from fedcore.text import suggest
 from fedcore.wire.frames import MAX_LIST_LENGTH
 
 
 class Binding:
     def __init__(
-        self, model: nn.Module, private: Collection[str] = (), beside: Tensors = MappingProxyType({})
+        self,
+        model: nn.Module,
+        private: Collection[str] = (),
+        beside: Tensors = MappingProxyType({}),
+        hidden: Collection[str] = (),
     ) -> None:
-        """`private` names the entries that never leave the site. Tensors `beside` travel with the rest."""
+        """Tensors `beside` travel with the model. `private` entries come from the server once, and never
+        go back. It does not even hear of the `hidden` entries or modules."""
         self._private, self._beside = set(private), {BESIDE + name: own for name, own in beside.items()}
         # Compiling and data parallelism prefix every name. Other sites may use neither.
         while (inner := _wrapped(model)) is not None:
             model = inner
-        self._model = model
+        self._model, self._hidden = model, _entries_under(model, hidden)
         self._state = self._read_state()
         self._traits: list[Any] = []
         self._plain: dict[str, Tensor] = {}  # the same memory as `_state`, outside autograd
@@ -85,6 +91,14 @@ class Binding:
     def dump_whole(self) -> Tensors:
         return self.dump(allocate_all(self.layout.whole))
 
+    def hidden_state(self) -> dict[str, Tensor]:
+        state = self._model.state_dict() if self._hidden else {}
+        return {name: state[name].to("cpu", copy=True) for name in self._hidden}
+
+    def load_hidden(self, state: Tensors) -> None:
+        if state:
+            self._model.load_state_dict(state, strict=False)
+
     def state_dict(self) -> dict[str, Tensor]:
         return self.layout.unpack(self.dump_whole())
 
@@ -96,12 +110,32 @@ class Binding:
 
     def _read_state(self) -> dict[str, Tensor]:
         state = self._model.state_dict(keep_vars=True)
-        return {name: value for name, value in state.items() if isinstance(value, Tensor)} | self._beside
+        return {
+            name: value
+            for name, value in state.items()
+            if isinstance(value, Tensor) and name not in self._hidden
+        } | self._beside
 
     def _describe(self) -> list[Entry]:
         entries = _describe(self._state, self._constants)
         private = {entry.owner or entry.name for entry in entries if entry.name in self._private}
         return [entry._replace(role="private") if entry.name in private else entry for entry in entries]
+
+
+def _entries_under(model: nn.Module, names: Collection[str]) -> set[str]:
+    """With whatever is tied to them."""
+    state = (
+        {name: own for name, own in model.state_dict(keep_vars=True).items() if isinstance(own, Tensor)}
+        if names
+        else {}
+    )
+    found: set[int] = set()
+    for name in names:
+        if not (under := {id(own) for key, own in state.items() if f"{key}.".startswith(f"{name}.")}):
+            known = [*filter(None, dict(model.named_modules())), *state]
+            raise Refused(f"The model has no weights under '{name}' to keep private. {suggest(name, known)}")
+        found |= under
+    return {name for name, own in state.items() if id(own) in found}
 
 
 def _wrapped(model: nn.Module) -> nn.Module | None:
