@@ -19,6 +19,7 @@ METHODS = [
     *("fedproto", "fedmd", "clustered", "clusterfl", "csafl"),
 ]
 WITH_PUBLIC = ("feddf", "fedmd", "clusterfl")
+OWN_MODELS = ("local", "fedamp", "fedproto", "fedmd", "clusterfl")
 SKEWED = {"partition": "dirichlet:alpha=0.3"}
 
 
@@ -62,7 +63,7 @@ def scores(settings):
 
 def settings_for(method, settings):
     settings = settings | {"method": method, "public": settings["public"] if method in WITH_PUBLIC else None}
-    if method == "local" and "femnist" in settings["data"]:  # a site alone need not wait for its turn
+    if method in OWN_MODELS and "femnist" in settings["data"]:  # they need more turns than a cohort gives
         return settings | {"rounds": 20, "per_round": settings.get("clients", 300)}
     return settings
 

@@ -67,6 +67,21 @@ def _suited_to_mode(data_format: str, mode: str, aggregator: str) -> dict[str, A
     }
 
 
+def suited_to_vertical(method: str, optimizer: str | None) -> dict[str, Any]:
+    name = _name_in(method)
+    is_linear = name in ("vfb2", "afsgd-vp")
+    optimizer = optimizer or ("sgd" if is_linear else "adam")
+    return _TABLE | {
+        "mode": "sync" if name == "split" else "async",
+        "model": "linear" if is_linear else "mlp:hidden=64",
+        "optimizer": optimizer,
+        "lr": 0.003 if optimizer == "adam" else 0.1,
+        "rounds": 30,
+        "server_step": "sgd",
+        "baseline": True,
+    }
+
+
 def _is_fair(aggregator: str) -> bool:
     return _name_in(aggregator) == "fair"
 
@@ -124,6 +139,12 @@ def implied_by(given: Mapping[str, Any]) -> dict[str, Any]:
     ):
         implied = {"aggregator": "fair"} | implied
     return implied
+
+
+def turns_for(local: str, suited: Mapping[str, Any], clients: int) -> dict[str, int]:
+    """A model that only its own site trains needs more turns than a small cohort would give it."""
+    is_own = _name_in(local) in ("anchored", "fedproto", "fedmd")
+    return {"per_round": clients, "rounds": 20} if is_own and "per_round" in suited else {}
 
 
 def model_for(local: str, usual: str) -> str:

@@ -22,28 +22,32 @@ from fedcore.defaults import (
     server_step_for,
     split_data,
     suited_to,
+    suited_to_vertical,
+    turns_for,
 )
 from fedcore.errors import Refused
 from fedcore.pieces import names_a_file
-from fedcore.presets import METHODS, POOLED
+from fedcore.presets import METHODS, ONE_PARTY, POOLED
 from fedcore.text import flag, suggest
 
 FORMAT = 1
 EXTERNAL = "external"
 MAX_CLIENTS = 1_000_000
 EXPERIMENT_CLIENTS = 10
+MAX_PARTIES = 32
+EXPERIMENT_PARTIES = 3
 
 Mode = Literal["sync", "semi-async", "async"]
 
 # Options that name columns. Each may be repeated, which makes a list and not a comparison.
 LISTS = ("drop", "category", "number")
-COLUMNS = ("target", "event", "site_column", *LISTS)
-DATA_OPTIONS = frozenset({"data", "task", "image_size", "partition", "clients", "seed", *COLUMNS})
+COLUMNS = ("target", "event", "site_column", "key", *LISTS)
+DATA_OPTIONS = frozenset({"data", "task", "image_size", "partition", "clients", "seed", *COLUMNS}) - {"key"}
 
 SITE_CODE = ("model", "local", "partition", "codec", "split")  # these run at the sites
 
 SIMULATION_ONLY = ("bandwidth", "availability", "trace")
-EXPERIMENT_ONLY = ("speeds", "speed_change", "dropout", "volunteers", "attack", *SIMULATION_ONLY)
+EXPERIMENT_ONLY = ("speeds", "speed_change", "dropout", "volunteers", "attack", "holders", *SIMULATION_ONLY)
 
 # How long and for whom the server waits, and what it writes. An operator may change these when resuming.
 ADJUSTABLE = frozenset({"deadline", "quorum", "patience", "max_examples", "report", "tensorboard"})
@@ -123,6 +127,23 @@ class Job(BaseModel):
     public: str | None = _option(
         None, "Public or made-up rows: for distillation, or for the encoding under --dp.", exclude_if=_is_none
     )
+    vertical: str | None = _option(
+        None, "Parties hold different columns: split, vafl, cascade, vfb2 or afsgd-vp.", exclude_if=_is_none
+    )
+    parties: int | None = _option(
+        None,
+        "How many share the columns.  [default: 2; in bench 3]",
+        ge=2,
+        le=MAX_PARTIES,
+        exclude_if=_is_none,
+    )
+    holders: int | None = _option(
+        None,
+        "In an experiment: how many parties share the labels.  [default: by method]",
+        ge=1,
+        exclude_if=_is_none,
+    )
+    key: str | None = _option(None, "The column by which parties match their rows.", exclude_if=_is_none)
     secure_aggregation: bool = _option(False, "The server sees only sums over sites.", exclude_if=not_)
     ledger: bool = _option(False, "Keep a signed record of the run, for `fedcore audit`.", exclude_if=not_)
     keep_updates: bool = _option(
@@ -207,7 +228,7 @@ class Job(BaseModel):
 
     def to_toml(self) -> str:
         settings = self.model_dump(exclude_none=True)
-        if implied_by(settings).get("baseline"):  # or reading the file would turn it on
+        if self.vertical or implied_by(settings).get("baseline"):  # or reading the file would turn it on
             settings["baseline"] = self.baseline
         return tomli_w.dumps({"format": FORMAT, **settings})
 
@@ -229,13 +250,18 @@ def make_job(settings: Mapping[str, Any]) -> Job:
     preset = METHODS.get(method or "", {})
     if given.get("model") == EXTERNAL:  # fedcore never sees those sites' rows
         preset = preset | {"explain": False}
-    given = ({"data": TABLE} if "target" in given else {}) | preset | given
+    given = ({"data": TABLE} if "target" in given else {}) | given
+    if "vertical" in preset | given or "parties" in given:
+        return _vertical_job(preset if "vertical" in preset else {}, given)
+    if unused := [name for name in ("key", "holders") if name in given]:
+        raise Refused(f"{flag(unused[0])} is for vertical learning. Add --parties, or leave it out.")
+    given = preset | given
     given = implied_by(given) | given
     job = _validate(given)
     suited = suited_to(data_format := split_data(job.data)[0], job.mode, job.aggregator, job.dp)
     job = _validate(suited | given)
     dependent: dict[str, Any] = {"per_round": min(job.clients, suited.get("per_round", job.clients))}
-    dependent["model"] = model_for(job.local, job.model)
+    dependent |= {"model": model_for(job.local, job.model), **turns_for(job.local, suited, job.clients)}
     if job.selector.partition(":")[0] in WITH_EVERY_SITE:
         dependent["per_round"] = job.clients
     if job.optimizer == "adam":
@@ -251,6 +277,20 @@ def make_job(settings: Mapping[str, Any]) -> Job:
         data_format, job.mode, job.rounds, job.per_round, job.aggregator, job.codec, job.dp
     )
     return _validate(suited | dependent | {"server_step": step} | given)
+
+
+def _vertical_job(preset: Mapping[str, Any], given: Mapping[str, Any]) -> Job:
+    job = _validate({**preset, **given})
+    if job.method and not preset and job.method not in ONE_PARTY:
+        known = [name for name, own in METHODS.items() if "vertical" in own]
+        raise Refused(f"--method {job.method} is not for --parties. Choose from {', '.join(known)}.")
+    vertical = job.vertical or ("split" if job.mode == "sync" else "vafl")
+    parties = job.parties or max(2, job.clients)
+    present = 1 if job.method in ONE_PARTY else parties
+    sizes = {"vertical": vertical, "parties": parties, "clients": present, "per_round": present}
+    return _validate(
+        {**suited_to_vertical(vertical, job.optimizer if "optimizer" in given else None), **sizes, **given}
+    )
 
 
 def _is_unset(key: str, value: Any) -> bool:

@@ -221,6 +221,15 @@ WITH_THE_MODEL = ("probe", "train", "evaluate", "global", "explain", "finish")
 CLOSING = ("evaluate", "global", "alone", "explain", "finish")
 
 
+class Call(Message):
+    """Server: a step of vertical learning. Its terms and other parties' sealed letters travel beside it."""
+
+    type: Literal["call"] = "call"
+    id: Count
+    action: Annotated[str, Field(pattern=r"^[a-z]{1,12}$")]
+    round: Count = 0
+
+
 class Remind(Message):
     """Server: I still want the answer to the task that you hold."""
 
@@ -284,7 +293,7 @@ class Goodbye(Message):
 
 
 FromSite = Hello | Findings | Ready | Working | Reply | Failure | Goodbye
-FromServer = Admitted | Refusal | Welcome | Frozen | Task | Remind | Rejection
+FromServer = Admitted | Refusal | Welcome | Frozen | Task | Call | Remind | Rejection
 
 
 def clipped(reason: str) -> str:

@@ -18,11 +18,11 @@ from fedcore.explain.games import game_of
 from fedcore.explaining import Explanation
 from fedcore.models import build_model
 from fedcore.pieces import names_a_file
-from fedcore.preparation import Preparation
+from fedcore.preparation import Preparation, Target
 from fedcore.preparing.encoding import FARTHEST, encode
 from fedcore.preparing.public import read_unlabelled, usable_rows
 from fedcore.runs.claim import MODEL
-from fedcore.runs.model_file import read_description, read_model
+from fedcore.runs.model_file import VERTICAL_KEY, read_description, read_metadata, read_model
 from fedcore.tables import Column, Reading
 from fedcore.tables.column import Indices
 from fedcore.tables.spelling import quoted
@@ -90,24 +90,9 @@ class Model:
 
     def columns(self, samples: Samples) -> list[Column]:
         """A molecule that cannot be read keeps its row, with gaps."""
-        target, objective = self.preparation.target, objective_for(self.preparation.target)
         usable, rows = self._encoded(samples)
         outputs = outputs_for(self.module, rows, self.preparation.outputs)
-
-        def spread(values: Tensor, gap: float = np.nan) -> Any:
-            every = np.full(len(samples), gap)
-            every[usable] = values.numpy()
-            return every
-
-        if not target.classes:
-            return [Column(PREDICTION, "number", spread(objective.predictions(outputs)))]
-        spellings = np.array([*target.classes, ""], object)
-        codes = spread(objective.predictions(outputs), len(target.classes))
-        chances = zip(target.classes, objective.probabilities(outputs).T, strict=True)
-        return [
-            Column(PREDICTION, "text", codes, spellings, np.full(len(spellings), np.nan)),
-            *(Column(f"probability_{name}", "number", spread(p).astype(np.float32)) for name, p in chances),
-        ]
+        return predicted_columns(outputs, self.preparation.target, usable, len(samples))
 
     def _remark_on_strangers(self, samples: Samples, inputs: Tensor) -> None:
         """Another unit or another coding would otherwise give confident nonsense."""
@@ -130,6 +115,26 @@ class Model:
                 )
 
 
+def predicted_columns(outputs: Tensor, target: Target, usable: Indices, count: int) -> list[Column]:
+    """For `count` rows, with gaps outside the `usable` ones."""
+    objective = objective_for(target)
+
+    def spread(values: Tensor, gap: float = np.nan) -> Any:
+        every = np.full(count, gap)
+        every[usable] = values.numpy()
+        return every
+
+    if not target.classes:
+        return [Column(PREDICTION, "number", spread(objective.predictions(outputs)))]
+    spellings = np.array([*target.classes, ""], object)
+    codes = spread(objective.predictions(outputs), len(target.classes))
+    chances = zip(target.classes, objective.probabilities(outputs).T, strict=True)
+    return [
+        Column(PREDICTION, "text", codes, spellings, np.full(len(spellings), np.nan)),
+        *(Column(f"probability_{name}", "number", spread(p).astype(np.float32)) for name, p in chances),
+    ]
+
+
 def _natural_values(column: Column) -> Any:
     """Classes that are all numbers, or True and False, have that type, as the user's own column has."""
     if column.spellings is None:
@@ -146,13 +151,21 @@ def _natural_values(column: Column) -> Any:
     return np.array([*typed, None] if has_gaps or typed is classes else typed)[column.values]
 
 
+def model_file(path: str | os.PathLike[str]) -> Path:
+    return Path(path) / MODEL if Path(path).is_dir() else Path(path)
+
+
 def load(path: str | os.PathLike[str], *, model: str | None = None) -> Model:
     """Open a run's model.safetensors, or the run's folder.
 
     Args:
         model: For a network of your own, FILE.py:function. A model file never runs code by itself.
     """
-    file = Path(path) / MODEL if Path(path).is_dir() else Path(path)
+    if VERTICAL_KEY in read_metadata(file := model_file(path)):
+        from fedcore.vertical.joined import join_parts
+
+        joined = join_parts(file, model)
+        return Model(joined.eval(), joined.preparation)
     weights = read_model(file)
     spec, preparation = read_description(file)
     if names_a_file(spec) and not model:

@@ -3,6 +3,7 @@
 from typing import Any
 
 POOLED = "pooled"
+ONE_PARTY = (POOLED, "local")  # in vertical learning: with all the columns, or with only the holder's
 
 _FEDAVG = {"mode": "sync", "aggregator": "fedavg", "server_step": "sgd", "local": "plain"}
 _UNDAMPED = {"mode": "async", "staleness": "constant", "server_step": "sgd"}
@@ -54,6 +55,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "clustered": {"aggregator": "clusters"},
     "clusterfl": {"selector": "clusterfl"},
     "csafl": {"selector": "csafl"},
+    **{name: {"vertical": name} for name in ("split", "vafl", "cascade", "vfb2", "afsgd-vp")},
     POOLED: {"mode": "sync", "selector": "first"},
     "local": {"mode": "sync", "local": "alone"},
 }

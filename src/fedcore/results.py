@@ -141,6 +141,28 @@ def describe_benefit(summary: Summary) -> list[str]:
     return lines
 
 
+def describe_parties(summary: Summary) -> list[str]:
+    parties, name = summary.get("per_client", {}), SCORE_NAMES[summary.get("score", "accuracy")]
+    if (
+        len(
+            shares := [
+                f"{p} {own['contribution']:+.3f}" for p, own in parties.items() if "contribution" in own
+            ]
+        )
+        < 2
+    ):
+        return []
+    alone = summary.get("local_only")
+    return [
+        *(
+            [f"With its own columns only, the label holder reaches {name} {alone:.3f}."]
+            if alone is not None
+            else []
+        ),
+        f"What each party's columns add to the {name}: {', '.join(shares)}.",
+    ]
+
+
 def describe_privacy(summary: Summary) -> list[str]:
     """The guarantee in words, with whatever it does not cover."""
     job, lines = summary["job"], []

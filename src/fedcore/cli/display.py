@@ -74,6 +74,9 @@ class RunDisplay(PlainDisplay):
                     self.say(
                         f"Site {event['site']} joined{self._with(event['rows'], 'training row')} ({count})."
                     )
+            case "aligned":
+                own = ", ".join(f"{party} has {rows:,}" for party, rows in event["rows"].items())
+                self.say(f"The parties have {plural(event['shared'], 'row')} in common ({own}).")
             case "prepared":
                 for line in describe_preparation(event):
                     self.say(line)
@@ -100,7 +103,7 @@ class RunDisplay(PlainDisplay):
     def _with(self, count: int, noun: str) -> str:
         if self.job.dp:  # then the count has noise in it, or is withheld
             return f" with about {plural(count, noun)}" * (count > 1)
-        return f" with {plural(count, noun)}"
+        return f" with {plural(count, noun)}" * (not self.job.vertical)
 
     def show_round(self, event: Mapping[str, Any]) -> None:
         parts = f"round {event['round']}/{self.job.rounds}", describe_scores(event), describe_time(event)
@@ -121,7 +124,7 @@ class SimulationDisplay(RunDisplay):
         elif kind in self._next_line and (now := time.monotonic()) >= self._next_line[kind]:
             self._next_line[kind] = now + 1
             super().show(event)
-        elif kind in ("prepared", "warning", "slowed", "explaining", "comparing"):
+        elif kind in ("aligned", "prepared", "warning", "slowed", "explaining", "comparing"):
             super().show(event)
 
 

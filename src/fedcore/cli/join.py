@@ -1,13 +1,14 @@
+import os
 from functools import partial
 from pathlib import Path
 
 import click
 
 from fedcore.cli.display import PlainDisplay
-from fedcore.cli.options import PATH, reading_options
+from fedcore.cli.options import PATH, reading_options, secret_option
 from fedcore.cli.wording import describe_preparation
 from fedcore.defaults import FEWEST_IN_A_SUM
-from fedcore.errors import FedcoreError
+from fedcore.errors import FedcoreError, Refused
 from fedcore.text import printable
 
 
@@ -15,6 +16,11 @@ from fedcore.text import printable
 @click.option("--id", "site", help="This site's number or name. Not needed if --certs is the site's file.")
 @click.option("--data", metavar="PATH", help="This site's table, or its data in the job's format.")
 @reading_options
+@click.option("--key", metavar="COLUMN", help="In vertical learning: the column by which rows are matched.")
+@click.option(
+    "--target", metavar="COLUMN", help="In vertical learning: this party's labels, if not the job's."
+)
+@secret_option
 @click.option("--server", metavar="HOST:PORT", help="[default: as in the site's file, or 127.0.0.1:8443]")
 @click.option("--server-name", help="The name on the server's certificate, if not the host in --server.")
 @click.option(
@@ -58,6 +64,9 @@ def join(
     data: str | None,
     encoding: str | None,
     sheet: str | None,
+    key: str | None,
+    target: str | None,
+    secret: Path | None,
     server: str | None,
     server_name: str | None,
     certs: Path,
@@ -97,6 +106,22 @@ def join(
         return
     pick_device(own["device"] or "cpu")
 
+    reading = Reading(encoding=encoding, sheet=sheet)
+    if key:
+        from fedcore.launch import party
+
+        if not data or floor != Floor():
+            raise Refused("--key is for vertical learning, which needs --data FILE and has no privacy floor.")
+        share_cores(os.cpu_count() or 1)  # its steps are too small for more threads
+        with PlainDisplay():
+            table = party.read_own_table(data, reading, key)
+            brought = party.belongings(route, table, key, target, party.read_secret(secret))
+            enter = partial(party.training_party, route, SiteChoices(**own), out, brought)
+            folder = party.PartyLine(route, enter).take_part(give_up).folder
+        return click.echo(f"The run has finished. This party's part of the model is in {folder}", err=True)
+    if target or secret:
+        raise Refused("--target and --secret are for vertical learning here. Add --key, or leave them out.")
+
     def on_ready(welcome: Welcome) -> None:
         for line in (
             describe_preparation(welcome.preparation.digest()) if welcome.preparation and data else ()
@@ -105,7 +130,7 @@ def join(
         if route.address.is_loopback:  # then the other sites are on this machine too
             share_cores(welcome.job.clients)
 
-    hold = partial(own_holding, route.site, data, Reading(encoding=encoding, sheet=sheet))
+    hold = partial(own_holding, route.site, data, reading)
     with PlainDisplay() as display:
         member = BuiltInSite(
             Link(route, give_up), SiteChoices(**own), hold, out, on_ready=on_ready, offer=offer, floor=floor

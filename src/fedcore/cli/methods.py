@@ -21,6 +21,7 @@ def methods() -> None:
     from fedcore.selection import SELECTORS
     from fedcore.sim.devices import AVAILABILITIES, BANDWIDTHS, SPEEDS
     from fedcore.training import LOCAL_RULES
+    from fedcore.vertical.methods import VERTICAL
 
     presets = [
         [name, " ".join(flag(k) if v is True else f"{flag(k)} {v}" for k, v in preset.items())]
@@ -38,6 +39,7 @@ def methods() -> None:
         CODECS,
         SPLITS,
         PROMISES,
+        VERTICAL,
     ]
     for slot in [*slots, MODELS, DATASETS, PARTITIONS, SPEEDS, BANDWIDTHS, AVAILABILITIES, ATTACKS]:
         rows = []

@@ -21,6 +21,9 @@ certs_option = click.option(
     "--certs", type=PATH, default=Path("certs"), show_default=True, help="The folder of certificates."
 )
 out_option = click.option("--out", type=PATH, help="The run's folder.  [default: under runs/]")
+secret_option = click.option(
+    "--secret", type=PATH, help="In vertical learning: a file that all parties have, and the server has not."
+)
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print each run's summary as a line of JSON."
 )

@@ -1,11 +1,14 @@
 import json
 import shlex
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from fedcore.cli.display import PlainDisplay, display_for
 from fedcore.cli.options import (
+    PATH,
     certs_option,
     job_options,
     json_option,
@@ -15,13 +18,16 @@ from fedcore.cli.options import (
     program,
     reading_options,
 )
-from fedcore.cli.wording import describe_result
+from fedcore.cli.wording import describe_result, describe_trouble
 from fedcore.defaults import GENERATED, sites_bring_their_own, split_data
 from fedcore.errors import Refused
 from fedcore.identity.names import DEFAULT_HOST, DEFAULT_PORT, Address, site_id
 from fedcore.job import EXPERIMENT_ONLY, EXTERNAL, Job, make_job
 from fedcore.presets import POOLED
-from fedcore.text import flag, plural
+from fedcore.text import flag, listing, plural
+
+if TYPE_CHECKING:
+    from fedcore.launch.server import Venue
 
 EXAMPLES_SHOWN = 4
 
@@ -40,6 +46,9 @@ EXAMPLES_SHOWN = 4
     show_default=True,
     help="Hang up after this many seconds without even a heartbeat.",
 )
+@click.option(
+    "--predict", type=PATH, metavar="RUN", help="Relay a joint prediction for a vertical run's parties."
+)
 @reading_options
 @certs_option
 @out_option
@@ -50,6 +59,7 @@ def serve(
     port: int | None,
     allow: tuple[str, ...],
     idle_timeout: float,
+    predict: Path | None,
     encoding: str | None,
     sheet: str | None,
     certs: Path,
@@ -65,9 +75,9 @@ def serve(
     if unused := [name for name in EXPERIMENT_ONLY if settings.pop(name, None)]:
         click.echo(f"These sites are real, so the job file's {', '.join(unused)} will not apply.", err=True)
     job = make_job(settings)
-    if job.method == POOLED:
+    if job.method == POOLED or (job.vertical and job.clients == 1):
         raise Refused(
-            "--method pooled needs every site's rows in one place, so it runs only in bench and simulate."
+            f"--method {job.method} needs the rows in one place, so it runs only in bench and simulate."
         )
     allowed = set(map(site_id, allow))
     if allowed and len(allowed) < (job.quorum or job.clients):
@@ -80,19 +90,38 @@ def serve(
     from fedcore.net.listener import Limits
     from fedcore.tables import Reading
 
-    with PlainDisplay(), offering_fix(settings):
-        plan = server.plan_to_serve(settings, Reading(encoding=encoding, sheet=sheet))
-    job = plan.job
     issued = Register.read(certs).server
     in_files = Address.parse(issued) if issued else Address()
     address = Address(host, in_files.port if port is None else port)
     venue = server.Venue(address=address, certs=certs, out=out, allowed=allowed, limits=Limits(idle_timeout))
+    if predict:
+        if settings:
+            raise Refused("--predict takes the job from the run's folder. Leave out the job's options.")
+        return _relay_prediction(predict, venue)
+    with PlainDisplay(), offering_fix(settings):
+        plan = server.plan_to_serve(settings, Reading(encoding=encoding, sheet=sheet))
+    job = plan.job
     with display_for(job, lambda bound: _how_to_join(job, bound, in_files, certs)) as display:
         summary = server.serve(plan, venue, display.show)
     click.echo(describe_result(summary), err=True)
     if as_json:
         click.echo(json.dumps(summary))
     server.insist_on_learning(summary)
+
+
+def _relay_prediction(run: Path, venue: "Venue") -> None:
+    from fedcore.launch.server import serve_predictions
+
+    def instruct(bound: Address, parties: Sequence[str]) -> None:
+        display.say(f"Serving on {bound}. Each of the parties {listing(parties)} now runs:")
+        display.say(f"  {program()} predict ITS-FOLDER ITS-FILE --server {bound}")
+
+    def show(event: Mapping[str, Any]) -> None:
+        display.say(describe_trouble(event) or f"Party {event['site']} joined.")
+
+    with PlainDisplay() as display:
+        rows = serve_predictions(run, venue, show, instruct)
+        display.say(f"The label holder has predictions for the {plural(rows, 'row')} that all parties have.")
 
 
 def _how_to_join(job: Job, bound: Address, in_files: Address, certs: Path) -> list[str]:
@@ -122,6 +151,8 @@ def _how_to_join(job: Job, bound: Address, in_files: Address, certs: Path) -> li
     else:
         if split_data(job.data)[0] not in GENERATED:
             files["data"] = "ITS-FILE" if sites_bring_their_own(job.data) else job.data
+        if job.vertical:
+            files["key"] = job.key or "ITS-KEY-COLUMN"
         words = [[word for k, v in (site | files).items() for word in (flag(k), str(v))] for site in sites]
         lines = [shlex.join([program(), "join", *some]) for some in words]
     more = [f"... up to id {job.clients}"] if bound.is_loopback and job.clients > len(sites) else []

@@ -5,7 +5,7 @@ from typing import Any
 
 from fedcore.defaults import sites_bring_their_own
 from fedcore.job import Job
-from fedcore.results import SCORE_NAMES, describe_benefit, describe_privacy
+from fedcore.results import SCORE_NAMES, describe_benefit, describe_parties, describe_privacy
 from fedcore.text import listing, plural, printable, sites_named, size
 
 
@@ -26,7 +26,10 @@ def describe_job(job: Job) -> str:
     what = "the sites' own model" if job.model == "external" else f"{job.model} on {data}"
     guards = [job.dp, "secure aggregation" * job.secure_aggregation, "ledger" * job.ledger]
     return ", ".join(
-        filter(None, [job.mode, job.method or job.aggregator, job.split, job.codec, *guards, what])
+        filter(
+            None,
+            [job.mode, job.method or job.vertical or job.aggregator, job.split, job.codec, *guards, what],
+        )
     )
 
 
@@ -84,7 +87,7 @@ def describe_trouble(event: Mapping[str, Any]) -> str | None:
             )
         case "waiting":
             return _describe_wait(event)
-        case "warning":
+        case "warning" | "notice":
             return str(event["text"])
     return None
 
@@ -106,7 +109,7 @@ def describe_result(summary: Mapping[str, Any]) -> str:
         "" if summary["virtual_seconds"] is None else f" ({summary['virtual_seconds']:,.1f} s simulated)"
     )
     lines = [f"Finished {plural(summary['rounds'], 'round')} in {summary['seconds']:.1f} s{virtual}.{score}"]
-    lines += describe_benefit(summary) + describe_privacy(summary)
+    lines += describe_benefit(summary) + describe_parties(summary) + describe_privacy(summary)
     lines += [f"Training broke down. {summary['stopped']}"] if summary["stopped"] else []
     for site, record in summary["per_client"].items() if not virtual else ():
         counts = ", ".join(f"{record[key]} {key}" for key in ("late", "missed", "rejected") if record[key])
@@ -120,5 +123,7 @@ def describe_result(summary: Mapping[str, Any]) -> str:
         lines.insert(1, f"Quarantined at some time: {sites_named(quarantined)}.")
     if summary.get("personal"):
         lines.insert(1, "That is with each site's own model, which is in its folder, site-*.")
+    if summary["job"].get("vertical"):
+        lines.insert(1, "Each party has its own part of the model, in its folder, site-*.")
     files = "model, the summary and report.html" if summary["job"].get("report") else "model and the summary"
     return "\n".join(map(printable, [*lines[:12], f"The {files} are in {summary['folder']}"]))

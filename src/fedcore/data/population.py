@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from fedcore.data.dataset import Parts, dataset_of
+from fedcore.data.columnwise import ROW_KEY, party_tables
+from fedcore.data.dataset import LABEL, Parts, dataset_of
 from fedcore.data.formats.generated import Synthetic
 from fedcore.data.labels import strata
 from fedcore.data.loading import load
 from fedcore.data.partitions import NATURAL, PARTITIONS
-from fedcore.data.samples import Holding, Samples, fingerprint, stacked_samples
+from fedcore.data.samples import Holding, Roles, Samples, fingerprint, stacked_samples
 from fedcore.data.splits import dealt_to_training, split
 from fedcore.errors import Refused
-from fedcore.job import Job, make_job
+from fedcore.job import EXPERIMENT_PARTIES, Job, make_job
 from fedcore.pieces import Blame
 from fedcore.presets import POOLED
 from fedcore.randomness import generator
@@ -104,6 +105,17 @@ class _Generated(Population):
         )
 
 
+class ByColumns(Population):
+    """The parties of vertical learning."""
+
+    def __init__(self, job: Job, whole: Samples) -> None:
+        super().__init__(job)
+        self.key, self._tables = job.key or ROW_KEY, party_tables(whole, job)
+
+    def samples(self, share: int) -> Samples:
+        return Samples(self._tables[share])
+
+
 class SharedSet:
     """A set that is loaded once, for every job that names it in the same way."""
 
@@ -138,13 +150,23 @@ class SharedSet:
 
     def complete(self, settings: Mapping[str, Any], clients: int) -> Job:
         """The job, with the partition and the number of clients that suit this set, unless they are given."""
+        if (given := make_job(settings)).vertical:
+            parties = {} if "clients" in settings else {"parties": EXPERIMENT_PARTIES}
+            roles = next(iter(self.parts.values())).roles if self.parts else Roles(LABEL)
+            return make_job(
+                {**parties, **settings, "data": given.data, "target": roles.target, "event": roles.event}
+            )
         sites = len(self._origins[1])
-        partition = make_job(settings).partition or (NATURAL if sites > 1 or self._is_generated else SKEWED)
+        partition = given.partition or (NATURAL if sites > 1 or self._is_generated else SKEWED)
         if partition == NATURAL and sites:
             clients = min(sites, self._dataset.clients or sites)
         return make_job({"clients": clients, **settings, "partition": partition})
 
     def divide(self, job: Job) -> Population:
+        if job.vertical:
+            if self._is_generated:
+                raise Refused("Each synthetic client has its own labelling, so they have no rows in common.")
+            return ByColumns(job, self.whole(job))
         spec = job.partition or SKEWED
         partition, (origins, names) = PARTITIONS.build(spec), self._origins
         if isinstance(self._dataset, Synthetic):

@@ -5,6 +5,7 @@ import logging
 import multiprocessing
 import os
 import threading
+from functools import partial
 from multiprocessing.process import BaseProcess
 from multiprocessing.queues import SimpleQueue
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 from fedcore.attacks import attack_of
 from fedcore.client.choices import Offer, SiteChoices
 from fedcore.data import Holding
+from fedcore.data.columnwise import ROW_KEY
 from fedcore.data.population import Population
 from fedcore.errors import FedcoreError, Refused
 from fedcore.identity.authority import provide_local
@@ -21,6 +23,7 @@ from fedcore.identity.names import Address, site_ids
 from fedcore.job import SIMULATION_ONLY, Job
 from fedcore.launch.cores import share_cores
 from fedcore.launch.experiment import check_experiment
+from fedcore.launch.party import PartyLine, belongings, training_party
 from fedcore.launch.processes import CONTEXT
 from fedcore.launch.server import Venue, serve
 from fedcore.launch.site import BuiltInSite
@@ -31,14 +34,16 @@ from fedcore.presets import POOLED
 from fedcore.programs.plan import make_plan
 from fedcore.runs.folder import Listener
 from fedcore.sim.devices import Device, Devices
+from fedcore.tables import Table
 from fedcore.text import flag, summarise
+from fedcore.vertical.plan import make_vertical_plan
 
 MOST_PROCESSES = 16
 
 
 class _Member(NamedTuple):
     site: str
-    holding: Holding
+    holding: Holding | Table
     device: Device
     attacks: bool
     offer: Offer
@@ -58,7 +63,7 @@ def bench(
     population: Population, certs: Path, out: Path | None, workers: int | None, listener: Listener
 ) -> dict[str, Any]:
     job, sites = population.job, site_ids(population.names)
-    plan = make_plan(job, names=sites, command="bench")
+    plan = make_vertical_plan(job) if job.vertical else make_plan(job, names=sites, command="bench")
     devices, attackers = Devices(job), attack_of(job).attackers(job)
     provide_local(certs, sites, hosts=[])
     for site in sites:
@@ -71,7 +76,7 @@ def bench(
         group = [
             _Member(
                 sites[share],
-                population.as_trained(share),
+                population.samples(share).table if job.vertical else population.as_trained(share),
                 devices[share],
                 share in attackers,
                 devices.offer(share),
@@ -116,11 +121,17 @@ def _host_sites(
     allow_open_files(2 * len(members) + 256)
     choices = SiteChoices(attack=job.attack, **job.site_files())
 
-    def take_part(site: str, holding: Holding, device: Device, attacks: bool, offer: Offer) -> None:
+    def take_part(site: str, holding: Holding | Table, device: Device, attacks: bool, offer: Offer) -> None:
         try:
-            link = Link(Route(site, certs, address, address.host))
+            route = Route(site, certs, address, address.host)
+            if isinstance(holding, Table):
+                enter = partial(
+                    training_party, route, choices, folder, belongings(route, holding, job.key or ROW_KEY)
+                )
+                PartyLine(route, enter, device.seconds_per_row).take_part()
+                return
             BuiltInSite(
-                link, choices, lambda *_: holding, folder, device=device, attacks=attacks, offer=offer
+                Link(route), choices, lambda *_: holding, folder, device=device, attacks=attacks, offer=offer
             ).take_part()
         except Refused as error:
             errors.put(Refused(f"Site {site}: {error}"[:2000]))

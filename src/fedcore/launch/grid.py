@@ -17,6 +17,7 @@ from fedcore.programs.plan import make_plan
 from fedcore.runs.claim import REPORT, RUNS, finished_summary, objection
 from fedcore.sim.devices import DEFAULT_SPEEDS
 from fedcore.tables import Reading
+from fedcore.vertical.plan import make_vertical_plan
 
 MOST_CELLS = 10_000
 LONGEST_NAME = 100
@@ -56,8 +57,11 @@ class Grid:
                 as_given = make_job(settings)
                 check(as_given)
                 shared = self.shelf.open(as_given)
-                job = shared.complete({"speeds": DEFAULT_SPEEDS} | settings, EXPERIMENT_CLIENTS)
-                make_plan(job)
+                job = shared.complete(
+                    {"speeds": "equal" if as_given.vertical else DEFAULT_SPEEDS} | settings,
+                    EXPERIMENT_CLIENTS,
+                )
+                (make_vertical_plan if job.vertical else make_plan)(job)
                 shared.divide(job)
             if all(job != cell.job for cell in self.cells[-1000:]):
                 self.cells.append(Cell(job, self._name(settings)))

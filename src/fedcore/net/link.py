@@ -5,16 +5,12 @@ It reconnects by itself, and keeps the site's last answer until the server moves
 
 import asyncio
 import logging
-import math
-import random
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import wait
 from dataclasses import dataclass
 
 from fedcore.errors import FedcoreError, ProtocolError, Refused
-from fedcore.identity.credentials import Credentials
 from fedcore.layout import PACKED, Layout, Tensors, allocate_all, specs_of
 from fedcore.messages import (
     WITHOUT_WEIGHTS,
@@ -33,17 +29,13 @@ from fedcore.messages import (
     Working,
 )
 from fedcore.net.connection import LINGER_SECONDS, Connection
-from fedcore.net.dialling import Distrust, Route, TurnedAway, dial
+from fedcore.net.dialling import Route, TurnedAway
 from fedcore.net.loops import background_loop
-from fedcore.net.tls_errors import describe
+from fedcore.net.redialling import stay_connected
 from fedcore.text import printable
 from fedcore.wire.frames import Specs, mismatch
 
 logger = logging.getLogger(__name__)
-
-FIRST_RETRY_SECONDS = 0.1
-LONGEST_RETRY_SECONDS = 4.0
-REPEAT_NOTICE_SECONDS = 600
 
 
 @dataclass
@@ -61,7 +53,7 @@ class Link:
 
     def __init__(self, route: Route, give_up: float | None = None) -> None:
         self.route = route
-        self._give_up = math.inf if give_up is None else give_up
+        self._give_up = give_up
         # One of each type at most, so that a server cannot fill our memory.
         self._mail: dict[type, tuple[Message, Tensors] | Exception] = {}
         self._mail_came = threading.Condition()
@@ -151,7 +143,8 @@ class Link:
     async def _run(self) -> None:
         self._task = asyncio.current_task()
         try:
-            await self._stay_connected()
+            if not self._goodbye:
+                await stay_connected(self.route, self._give_up, self._converse)
         except ProtocolError as error:
             self._post(
                 FedcoreError(f"Left {self.route.address}, which broke the protocol: {printable(str(error))}.")
@@ -161,48 +154,16 @@ class Link:
         except asyncio.CancelledError:
             pass
 
-    async def _stay_connected(self) -> None:
-        delay, lost_at, said_at, said, admitted_before = FIRST_RETRY_SECONDS, time.monotonic(), 0.0, "", False
-        while not self._goodbye:
-            credentials = None
-            try:
-                credentials = self.route.credentials()
-                connection = await dial(self.route, credentials)
-                admitted_before, connected_at, said = True, time.monotonic(), ""
-                try:
-                    return await self._converse(connection)
-                finally:
-                    lost_at = time.monotonic()
-                    if lost_at - connected_at > delay:  # otherwise something cuts us off at once
-                        delay = FIRST_RETRY_SECONDS
-            except OSError as error:
-                problem = f"Site {self.route.site} cannot reach {self.route.address}: {describe(error)}."
-            except TurnedAway as refusal:
-                if not (refusal.revoked and self._is_renewed(credentials)):
-                    raise
-                continue
-            except (Distrust, Refused) as error:
-                if not admitted_before:
-                    raise
-                problem = str(error)  # in mid-run, somebody may yet renew the certificate
-            now = time.monotonic()
-            if now - lost_at >= self._give_up:
-                raise FedcoreError(f"{problem} Gave up after {self._give_up:g} s.")
-            if problem != said or now - said_at > REPEAT_NOTICE_SECONDS:
-                logger.warning("%s Trying again until it works.", problem)
-                said, said_at = problem, now
-            await asyncio.sleep(delay * random.uniform(0.5, 1))  # so that sites do not all return together
-            delay = min(2 * delay, LONGEST_RETRY_SECONDS)
-
-    def _is_renewed(self, used: Credentials | None) -> bool:
-        return used is not None and self.route.credentials().certificate != used.certificate
-
     async def _converse(self, connection: Connection) -> None:
         self._connection = connection
         reporter = None
         try:
             while not self._goodbye:
                 message, specs = await connection.receive()
+                if isinstance(message, Welcome) and message.job.vertical:
+                    raise Refused(
+                        "The server runs vertical learning. Use `fedcore join --data FILE --key COLUMN`."
+                    )
                 is_settled = self._welcome and not self._welcome.question
                 if isinstance(message, Welcome) and not is_settled and not specs:
                     self._welcome = message

@@ -26,6 +26,10 @@ OTHER_UNIT = 8
 BySite = Mapping[str, tuple[float, ...]]
 
 
+class NoColumns(Refused):
+    pass
+
+
 class Survey:
     """The server's steps after the draft."""
 
@@ -62,7 +66,7 @@ def with_sums(found: Mapping[str, Sums], draft: Preparation, job: Job, remarks: 
     columns = [
         dict(zip(found, own, strict=True)) for own in zip(*(s.features for s in found.values()), strict=True)
     ]
-    target = _scaled_target(draft.target, np.sum([sums.target for sums in found.values()], axis=0), job)
+    target = scaled_target(draft.target, np.sum([sums.target for sums in found.values()], axis=0), job)
     if _has_channels(draft):
         means, deviations = zip(*(_pooled(channel).spread() for channel in columns), strict=True)
         inputs = draft.inputs.model_copy(
@@ -90,7 +94,7 @@ def with_sums(found: Mapping[str, Sums], draft: Preparation, job: Job, remarks: 
     preparation = revised(draft, left_out, target=target, features=features, gain=gain_for(features))
     if preparation.inputs.kind == "table" and not features:
         reasons = "; ".join(f"{quoted(name)}: {why}" for name, why in preparation.left_out[:8])
-        raise Refused(f"No column is left to learn from ({reasons or 'the tables have no other'}).")
+        raise NoColumns(f"No column is left to learn from ({reasons or 'the tables have no other'}).")
     return preparation
 
 
@@ -125,7 +129,7 @@ def _compare_units(name: str, by_site: BySite) -> list[str]:
     ]
 
 
-def _scaled_target(target: Target, sums: Floats, job: Job) -> Target:
+def scaled_target(target: Target, sums: Floats, job: Job) -> Target:
     if target.task != "classification":
         center, scale = Moments(*sums.tolist()).spread()
         if not scale:

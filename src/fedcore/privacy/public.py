@@ -9,11 +9,8 @@ from fedcore.defaults import split_data
 from fedcore.errors import Refused
 from fedcore.job import EXTERNAL, Job
 from fedcore.preparation import Preparation
-from fedcore.preparing.columns import draft_from
-from fedcore.preparing.findings import Inspector
-from fedcore.preparing.levels import with_levels
+from fedcore.preparing.alone import prepare_alone
 from fedcore.preparing.moments import FEWEST_VALUES
-from fedcore.preparing.scaling import with_sums
 from fedcore.tables import Reading
 
 FEW_ROWS = 50
@@ -40,10 +37,7 @@ def _from_rows(job: Job) -> Preparation:
     # In a few made-up rows every value is meant, so none may pass for rare.
     samples = samples.take(np.tile(np.arange(len(samples)), FEWEST_VALUES if len(samples) <= FEW_ROWS else 1))
     rows = np.arange(len(samples))
-    inspector = Inspector(Holding(samples, rows, rows[:0], rows[:0]), plain)
-    draft = draft_from({"": inspector.outline()}, plain, [])
-    draft = with_levels({"": inspector.levels(draft)}, draft, plain, [])
-    found = with_sums({"": inspector.sums(draft)}, draft, plain, [])
+    found = prepare_alone(Holding(samples, rows, rows[:0], rows[:0]), plain)
     return found.model_copy(
         update={"rows": 0, "target": found.target.model_copy(update={"benign_kept": 1.0})}
     )

@@ -18,7 +18,7 @@ from fedcore.aggregation import (
 from fedcore.aggregation.mean import FedAvg
 from fedcore.compression import Codec, Split
 from fedcore.compression.transfer import pieces_of
-from fedcore.job import SWITCHES, Job
+from fedcore.job import Job
 from fedcore.pieces import Blame, Stateful
 from fedcore.preparation import Preparation
 from fedcore.privacy import Central, promise_of
@@ -84,11 +84,6 @@ class Plan:
 
     def blame(self, option: str) -> Blame:
         return Blame(option, getattr(self.job, option))
-
-    def resolved_settings(self) -> dict[str, object]:
-        buffer = None if math.isinf(self.pace.buffer) else self.pace.buffer
-        unset = dict.fromkeys(Job.model_fields) | dict.fromkeys(SWITCHES, False)
-        return unset | self.job.model_dump(mode="json") | {"buffer": buffer}
 
 
 def make_plan(

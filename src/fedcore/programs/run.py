@@ -21,6 +21,7 @@ from fedcore.programs.attendance import Attendance
 from fedcore.programs.books import Books
 from fedcore.programs.dispatcher import Assignment, Dispatcher
 from fedcore.programs.global_model import GlobalModel
+from fedcore.programs.logbook import Logbook
 from fedcore.programs.origin import Origin
 from fedcore.programs.plan import Plan
 from fedcore.programs.port import Port
@@ -41,7 +42,7 @@ Error = TypeVar("Error", bound=FedcoreError)
 LINEAGE = 4  # the present, the checkpoint being written, and the two on disk
 
 
-class Run:
+class Run(Logbook):
     model: GlobalModel  # from the checkpoint, or from `begin`
     transfer: Transfer
 
@@ -49,16 +50,14 @@ class Run:
         self, plan: Plan, folder: RunFolder, port: Port, nonce: int, identity: Callable[[], Identity]
     ) -> None:
         """`nonce` is 62 bits that differ each time the server starts, so that no task id is used twice."""
-        self.plan, self.job, self.folder, self.port = plan, plan.job, folder, port
+        self.plan = plan
         self._task_ids = itertools.count(nonce >> 32 << 21)  # under 2**53, so JSON readers keep them exact
         self._saving: Awaitable[None] | None = None
-        self._clock_zero: float | None = None
 
         checkpoint = folder.roll_back()
         state = checkpoint and SavedState.from_json(checkpoint.state)
-        self.resumed = checkpoint is not None
-        self.progress = state.progress if state else Progress(run=f"{nonce:016x}")
-        self._earlier_bytes = self.progress.bytes_up, self.progress.bytes_down
+        progress = state.progress if state else Progress(run=f"{nonce:016x}")
+        super().__init__(plan.job, folder, port, progress, resumed=checkpoint is not None)
         self.roster = Roster(self.job, plan.names, state.sites if state else ())
         self.origin = Origin() if state else Origin.of(self.job)
         self.attendance = Attendance(port, self.log, self.roster, self.origin, plan, self.progress.run)
@@ -159,22 +158,10 @@ class Run:
         self.transfer = Transfer(self.job, self.plan.codec, self.plan.split, layout, classes_in(preparation))
         self.dispatcher.downloads.begin(self.transfer, lambda: self.model)
 
-    def start_clock(self) -> None:
-        self._clock_zero = self.port.now() - self.progress.seconds
-        self.progress.opening_bytes = self.progress.opening_bytes or sum(self.traffic().values())
-
-    def seconds(self) -> float:
-        """The run's clock. It stands still while the server is down or waits to start."""
-        return self.progress.seconds if self._clock_zero is None else self.port.now() - self._clock_zero
-
-    def traffic(self) -> dict[str, int]:
-        up, down = self._earlier_bytes
-        return {"bytes_up": up + self.port.bytes_up, "bytes_down": down + self.port.bytes_down}
-
     def log(self, event: str, **fields: Any) -> None:
         if self.books:
             self.books.note(event, fields)
-        whole = {"event": event, "time": round(self.seconds(), 6), **fields}
+        whole = self._event(event, fields)
         if told := discreet_event(whole) if self.plan.hides_cohorts else whole:
             self.folder.log(told)
 
@@ -208,11 +195,6 @@ class Run:
             site, self.new_task(kind, site, model=int(bool(own)), **terms), weights, expect, patience
         )
 
-    def note_score(self, score: float | None, rounds: int) -> None:
-        if self.progress.time_to_goal is None and self.job.goal and (score or 0) >= self.job.goal:
-            self.progress.time_to_goal, self.progress.rounds_to_goal = self.seconds(), rounds
-            self.progress.bytes_to_goal = sum(self.traffic().values()) - self.progress.opening_bytes
-
     def span_of(self, assignment: Assignment) -> dict[str, float]:
         """When a task that has been answered went out, and how long it took."""
         began = self.seconds() - (self.port.now() - assignment.since)
@@ -228,8 +210,7 @@ class Run:
         """Start writing a checkpoint of this moment. It overlaps with the next round's downloads."""
         await self.saved()
         progress = self.progress
-        progress.seconds = self.seconds()
-        progress.bytes_up, progress.bytes_down = self.traffic().values()
+        self.note_costs()
         if self.port.virtual:
             return
         sites = [site for site in self.roster.sites.values() if site.joined]

@@ -1,5 +1,6 @@
 """summary.json. docs/runs.md describes its keys."""
 
+import math
 import statistics
 from typing import Any
 
@@ -9,9 +10,6 @@ from fedcore.programs.run import Run
 from fedcore.selection import Site
 from fedcore.selection.candidates import MEGABIT
 from fedcore.text import natural_order
-from fedcore.training.objectives import SCORES
-
-FORMAT = 1
 
 
 def make_summary(run: Run, model_sha256: str) -> dict[str, Any]:
@@ -20,28 +18,12 @@ def make_summary(run: Run, model_sha256: str) -> dict[str, Any]:
     accuracies = [a for scores in progress.site_scores.values() if (a := scores.get("accuracy")) is not None]
     attackers = attack_of(run.job).attackers(run.job) if run.job.attack else set()
     clusters = run.plan.aggregator.clusters()
-    round_seconds = [event["seconds"] for event in run.folder.events("round") if "seconds" in event]
-    return {
-        "format": FORMAT,
-        "folder": str(run.folder.path),
-        "job": run.plan.resolved_settings(),
-        "rounds": progress.rounds,
-        "updates": progress.updates,
-        "rejected": progress.rejected,
+    common, buffer = run.summary(run.score_name), run.plan.pace.buffer
+    return common | {
+        "job": common["job"] | {"buffer": None if math.isinf(buffer) else buffer},
         "late": sum(site.late for site in sites),
-        "seconds": progress.seconds,
-        "virtual_seconds": None,
-        "round_seconds": statistics.median(round_seconds) if round_seconds else None,
-        "time_to_goal": progress.time_to_goal,
-        "rounds_to_goal": progress.rounds_to_goal,
-        "bytes_to_goal": progress.bytes_to_goal,
-        "score": run.score_name,
-        **dict.fromkeys(SCORES),
-        **(progress.scores or {}),
         **(run.preparation.digest() if run.preparation else {}),
         **_privacy(run),
-        "importance": None,
-        **progress.details,
         **({"attackers": [site.id for site in sites if site.share in attackers]} if run.job.attack else {}),
         "accuracy_variance": statistics.pvariance(accuracies) if accuracies else None,
         **_over_sites(
@@ -74,7 +56,6 @@ def make_summary(run: Run, model_sha256: str) -> dict[str, Any]:
             }
             for site in sites
         },
-        **run.traffic(),
         "model_sha256": model_sha256,
     }
 
@@ -90,7 +71,7 @@ def _over_sites(scores: list[float]) -> dict[str, float | None]:
 def _privacy(run: Run) -> dict[str, Any]:
     """Sites that keep their own budgets never go beyond the job's epsilon, so that is what is stated."""
     if not (promise := promise_of(run.job)):
-        return dict.fromkeys(["epsilon", "delta", "privacy_unit"])
+        return {}
     noisy = run.plan.noisy
     return {
         "epsilon": run.spending.epsilon if run.spending else promise.epsilon,

@@ -8,6 +8,7 @@ from fedcore.report import scores, training
 from fedcore.report.benefit import benefit_section
 from fedcore.report.explanations import explanation_section
 from fedcore.report.page import Listing, Page, Section, Table, write_page
+from fedcore.report.parties import parties_section
 from fedcore.report.record import Record
 from fedcore.report.timeline import timeline
 from fedcore.results import SCORE_NAMES, describe_privacy
@@ -41,7 +42,7 @@ def _page(run: Record) -> Page:
     job, rounds = run.job, int(run.events["round"][-1]["round"]) if run.events["round"] else 0
     about = run.summary or next(iter(run.events["prepared"]), {})
     subject = f"Predicting {about['target']}" if about.get("features") else data_name(job["data"])
-    how = f"{job.get('method') or job['aggregator']}, {job['mode']}"
+    how = f"{job.get('method') or job.get('vertical') or job['aggregator']}, {job['mode']}"
     where = "simulated" if run.is_simulated else "over the network"
     state = "" if run.summary else f" Not finished: round {rounds:,} of {job['rounds']:,}."
     return Page(
@@ -51,7 +52,7 @@ def _page(run: Record) -> Page:
         alerts=_alerts(run),
         sections=[
             Section("Privacy", describe_privacy(run.summary) if run.summary else [], []),
-            benefit_section(run),
+            parties_section(run) if job.get("vertical") else benefit_section(run),
             Section("Training", [], [training.convergence(run), training.learning(run)]),
             Section(
                 "Scores", [], [scores.per_class(run), scores.confusion_matrix(run), scores.per_site(run)]
@@ -115,7 +116,7 @@ def _alerts(run: Record) -> list[str]:
 
 
 def _sites(run: Record) -> Table | None:
-    if not (sites := run.summary.get("per_client")):
+    if not (sites := run.summary.get("per_client")) or run.job.get("vertical"):
         return None
     shown, caption = list(sites), ""
     if len(sites) > MOST_TABLE_ROWS:

@@ -4,47 +4,32 @@ These use torch's functional forms: building a `torch.optim.Optimizer` imports t
 a second to every site's first round.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
-from torch.optim.adam import adam as adam_step
-from torch.optim.sgd import sgd as sgd_step
-
-Step = Callable[[list[Tensor]], None]
+from torch.optim.adam import adam
 
 
-def sgd(weights: list[Tensor], lr: float) -> Step:
-    def step(gradients: list[Tensor]) -> None:
-        sgd_step(
-            weights,
-            gradients,
-            [None] * len(weights),
-            lr=lr,
-            weight_decay=0,
-            momentum=0,
-            dampening=0,
-            nesterov=False,
-            maximize=False,
-        )
+class Sgd:
+    def __init__(self, weights: list[Tensor], lr: float) -> None:
+        self.weights, self.lr = weights, lr
+        self.state: list[list[Tensor]] = []
 
-    return step
+    def __call__(self, gradients: list[Tensor]) -> None:
+        torch._foreach_add_(self.weights, gradients, alpha=-self.lr)
 
 
-def adam(weights: list[Tensor], lr: float) -> Step:
-    means = [torch.zeros_like(weight) for weight in weights]
-    squares = [torch.zeros_like(weight) for weight in weights]
-    counts = [torch.tensor(0.0) for _ in weights]
+class Adam(Sgd):
+    def __init__(self, weights: list[Tensor], lr: float) -> None:
+        super().__init__(weights, lr)
+        means, squares = (list(map(torch.zeros_like, weights)) for _ in range(2))
+        self.state = [means, squares, [torch.tensor(0.0) for _ in weights]]
 
-    def step(gradients: list[Tensor]) -> None:
-        adam_step(
-            weights,
-            gradients,
-            means,
-            squares,
-            [],
-            counts,
-            lr=lr,
+    def __call__(self, gradients: list[Tensor]) -> None:
+        means, squares, counts = self.state
+        adam(
+            *(self.weights, gradients, means, squares, [], counts),
+            foreach=True,
+            lr=self.lr,
             beta1=0.9,
             beta2=0.999,
             eps=1e-8,
@@ -53,7 +38,5 @@ def adam(weights: list[Tensor], lr: float) -> Step:
             maximize=False,
         )
 
-    return step
 
-
-OPTIMIZERS = {"sgd": sgd, "adam": adam}
+OPTIMIZERS: dict[str, type[Sgd]] = {"sgd": Sgd, "adam": Adam}
