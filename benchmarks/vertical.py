@@ -3,6 +3,7 @@
 .venv/bin/python benchmarks/vertical.py DATA_FOLDER [TABLE ...] [--seeds 3]
 """
 
+import itertools
 import json
 import subprocess
 import sys
@@ -19,7 +20,7 @@ SETS = {
     },
     "Heart": {"data": "heart:{}/heart_disease"},
 }
-GOALS = {"Digits": (0.9, 0.95), "Loans": (0.8, 0.9)}
+GOALS = {"Digits": 0.95, "Loans": 0.9}
 
 
 def settings(name, folder):
@@ -53,18 +54,21 @@ def scores(folder, seeds):
 
 
 def slow_party(folder, seeds):
-    yield ["Set, goal", "`split`, s", "`vafl`, s", "Sooner", "Final: `split`", "`vafl`"]
-    for name, goal in ((name, goal) for name, goals in GOALS.items() for goal in goals):
-        both = [
-            runs(name, folder, seeds, method=m, goal=goal, speeds="stragglers") for m in ("split", "vafl")
-        ]
+    yield ["Set, goal, slow party", "`split`, s", "`vafl`, s", "Sooner", "Final: `split`", "`vafl`"]
+    for name, slow in itertools.product(GOALS, (2, 3)):
+        with staged() as stage:
+            seconds = ("0.001" if party == slow else "0.0001" for party in (1, 2, 3))
+            (trace := stage.folder / "trace.csv").write_text("\n".join(["seconds_per_row", *seconds]))
+            both = [
+                runs(name, folder, seeds, method=m, goal=GOALS[name], trace=trace) for m in ("split", "vafl")
+            ]
         times = [own.time_to_goal.astype(float) for own in both]
-        sooner = f"{times[0].mean() / times[1].mean():.1f}x"
+        sooner, finals = times[0].mean() / times[1].mean(), [f"{own.final.mean():.3f}" for own in both]
         yield [
-            f"{name}, {goal}",
+            f"{name}, {GOALS[name]}, {slow}",
             *(spread(t, "{:.1f}") for t in times),
-            sooner,
-            *(f"{own.final.mean():.3f}" for own in both),
+            f"{sooner:.1f}x",
+            *finals,
         ]
 
 
@@ -72,7 +76,7 @@ def compression(folder, seeds):
     yield ["Method, codec", *(f"{name}: {what}" for name in GOALS for what in ("saved", "points"))]
     for method in ("split", "vafl"):
         plain = {name: runs(name, folder, seeds, method=method) for name in GOALS}
-        for codec in ("int8", "top-k:share=0.25", "top-k"):
+        for codec in ("int8", "top-k"):
             row = [f"`{method}`, `{codec}`"]
             for name, exact in plain.items():
                 own = runs(name, folder, seeds, method=method, codec=codec)

@@ -72,6 +72,8 @@ class Worker:
     def __init__(self, job: Job, preparation: Preparation, place: int = 0) -> None:
         """`place` is that of its architecture among the job's."""
         self.job, self.preparation, self.device = job, preparation, pick_device(job.device)
+        if self.device.type == "cuda":  # or convolutions differ from run to run
+            torch.backends.cudnn.deterministic = True
         self.spec, self._rule = job.models[place], LOCAL_RULES.build(job.local)
         self.model, self.binding = bind(self._rule, job, preparation, place, self.device)
         self._objective, self._attack = objective_for(preparation.target), attack_of(job)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 MOST_EXACT = 5  # parties, up to which every order is tried
 ORDERS = 120
-MOST_ROWS = 20_000
+MOST_ROWS = 5000
 
 
 def contributions(embeddings: list[Tensor], score: Callable[[list[Tensor]], float]) -> list[float]:

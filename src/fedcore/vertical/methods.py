@@ -18,6 +18,7 @@ class Method:
     width: int = 1
     noise: float = 0.0
     compensation: float = 0.0
+    catch_up: float = 1.0  # the most by which a party that is behind raises its rate
     merges: int = 1  # in each round, of the holders' heads
     estimator: Estimator = "sgd"
 
@@ -42,6 +43,7 @@ class Vafl(SplitTraining):
     is_cached = True
 
     compensation: Annotated[float, Field(ge=0, le=1)] = 0.0
+    catch_up: Annotated[float, Field(ge=1, le=100)] = 4.0
 
 
 @VERTICAL.register("cascade")

@@ -39,7 +39,7 @@ class NetworkLearner(Learner):
             OPTIMIZERS[self.job.optimizer]([p.detach() for p in own], self.job.lr)
             for own in (self._bottom, self._head)
         ]
-        self._version = 0
+        self._version, self._steps_in_a_round = 0, self.schedule.steps(self.me)
         self._pending: dict[int, Pending] = {}
         self._discount = STALENESS.build(self.job.staleness)
         self._random = generator(self.job.seed, "encode", self.me)
@@ -83,8 +83,13 @@ class NetworkLearner(Learner):
             )
         if self._is_encoded(step, rows):
             # Only the change travels, so what one encoding loses, the next of these rows makes up for.
-            data = self._encode(values - self._cache(self.me)[rows])
-            self._cache(self.me).index_add_(0, rows, self._decode(data, len(rows)))
+            sent = self._decode(
+                data := self._encode(change := values - self._cache(self.me)[rows]), len(rows)
+            )
+            # With the best scale, even a noisy encoding leaves less than there was.
+            scale = (change * sent).sum() / sent.square().sum().clamp(min=1e-30)
+            self._cache(self.me).index_add_(0, rows, scale * sent)
+            data = as_bytes(scale) + data
         else:
             data = as_bytes(values)
             if self.codec:
@@ -110,11 +115,15 @@ class NetworkLearner(Learner):
             self._heads[sender] = as_tensor(letter.data, (sum(p.numel() for p in self._head),))
         elif letter.topic == "gradient":
             pending = self._pending.pop(letter.stream)
-            self._backward(pending, self._decode(letter.data, len(pending.rows)))
+            behind = (self.round - 1) * self._steps_in_a_round / (letter.step + 1)
+            factor = min(max(1, behind), self.method.catch_up)
+            self._backward(pending, self._decode(letter.data, len(pending.rows)), factor)
         else:
             rows, cache = self.schedule.rows(letter.stream, letter.step), self._cache(sender)
             if self._is_encoded(letter.step, rows):
-                fresh = cache[rows] + self._decode(letter.data, len(rows))
+                fresh = cache[rows] + as_tensor(letter.data[:4], ()) * self._decode(
+                    letter.data[4:], len(rows)
+                )
             else:
                 fresh = as_tensor(letter.data, (len(rows), self.part.width))
             if self.method.is_cached and self.method.compensation:
@@ -136,7 +145,7 @@ class NetworkLearner(Learner):
         now, then = self._drifts[party]
         return self._cache(party)[rows] + (now - then[rows])
 
-    def _backward(self, pending: Pending, gradient: Tensor) -> None:
+    def _backward(self, pending: Pending, gradient: Tensor, factor: float) -> None:
         rows, embedding, version = pending
         if staleness := self._version - version:  # another holder's step has come in between
             then, embedding = embedding.detach(), self._forward(rows)
@@ -144,11 +153,11 @@ class NetworkLearner(Learner):
             gradient = gradient + self.method.compensation * curvature * (embedding.detach() - then)
         self.work += BACKWARD * len(rows)
         found = torch.autograd.grad(embedding, self._bottom, gradient, materialize_grads=True)
-        self._step(self._steps[0], found, self._discount(staleness))
+        self._step(self._steps[0], found, factor * self._discount(staleness))
 
-    def _step(self, step: Sgd, gradients: Sequence[Tensor], discount: float = 1) -> None:
+    def _step(self, step: Sgd, gradients: Sequence[Tensor], factor: float = 1) -> None:
         self._version += step is self._steps[0]
-        step.lr = self.lr * discount
+        step.lr = self.lr * factor
         pairs = zip(gradients, step.weights, strict=True)
         step([g.add(w, alpha=self.weight_decay) if w.ndim > 1 else g for g, w in pairs])
 

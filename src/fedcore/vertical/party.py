@@ -239,8 +239,8 @@ class Party(Member):
         embeddings = learner.embeddings(SCORE)
 
         def score(some: list[Tensor]) -> float:
-            rows, correct = learner.objective.validation(learner.part.combine(some), labels[:MOST_ROWS])
-            return correct / max(1, rows)
+            own = learner.objective.sums(learner.part.combine(some), labels[:MOST_ROWS])
+            return learner.objective.scores(own)[learner.objective.score] or 0
 
         sums = learner.objective.sums(learner.part.combine(embeddings), labels)
         return _listed(sums), contributions([own[:MOST_ROWS] for own in embeddings], score)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fedcore import extras
 from fedcore.aggregation import STALENESS
 from fedcore.compression import CODECS, Codec
+from fedcore.compression.sparse import TopK
 from fedcore.errors import Refused
 from fedcore.job import EXTERNAL, Job
 from fedcore.models import MODELS
@@ -12,6 +13,7 @@ from fedcore.presets import ONE_PARTY
 from fedcore.text import flag
 from fedcore.vertical.methods import VERTICAL, Method
 
+USUAL_SHARE = 0.4
 # Every other option must be at its default.
 APPLICABLE = {
     *("data", "target", "event", "task", "site_column", "drop", "category", "number", "balance", "model"),
@@ -31,6 +33,8 @@ class VerticalPlan:
 def make_vertical_plan(job: Job) -> VerticalPlan:
     assert job.vertical
     plan = VerticalPlan(job, VERTICAL.build(job.vertical), CODECS.build(job.codec) if job.codec else None)
+    if isinstance(plan.codec, TopK):  # its usual share is for a model's weights, which have far more to spare
+        plan.codec.share = plan.codec.share or USUAL_SHARE
     usual = {name: field.default for name, field in Job.model_fields.items() if name not in APPLICABLE}
     usual |= {"server_step": "sgd", "device": "cpu" if job.device == "cpu" else "auto"}
     if odd := [name for name, value in usual.items() if getattr(job, name) != value]:
@@ -46,7 +50,7 @@ def make_vertical_plan(job: Job) -> VerticalPlan:
     if plan.method.is_linear:
         _check_linear(job)
     if plan.codec and (plan.codec.is_summed or plan.codec.may_skip):
-        raise Refused(f"--codec {job.codec} is for updates of a whole model.", {"codec": "top-k:share=0.25"})
+        raise Refused(f"--codec {job.codec} is for updates of a whole model.", {"codec": "top-k"})
     return plan
 
 
