@@ -1,11 +1,11 @@
 """Test scores on the real sets with default settings: federated, pooled and local, over several seeds.
 
-.venv/bin/python benchmarks/accuracy.py DATA_FOLDER [SET ...] [--seeds 5] [--local]
+.venv/bin/python benchmarks/accuracy.py DATA_FOLDER [SET ...] [--seeds 5]
 """
 
 import argparse
 
-from harness import simulated
+from harness import markdown, simulated
 
 LOANS = {"target": "interest_rate", "site_column": "state", "drop": ["grade", "sub_grade"]}
 SETS = {
@@ -27,27 +27,21 @@ SETS = {
 }
 
 
-def main():
+def rows(folder, names, seeds):
+    yield ["Set", "Score", "Federated", "Pooled", "Local"]
+    for name in names:
+        data, settings = SETS[name]
+        methods = [None, "pooled", *["local"] * (name in ("heart", "tcga", "penguins"))]
+        result = simulated(data=data.format(folder), method=methods, seeds=seeds, **settings)
+        for score in [result.summaries[0]["score"], *["attack_f1"] * ("attack_f1" in result.table)]:
+            cells = zip(result.table[score], result.table[f"{score}_std"], strict=True)
+            yield [f"`{name}`", score, *(f"{mean:.3f} ± {std or 0:.3f}" for mean, std in cells), ""][:5]
+
+
+if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder")
     parser.add_argument("sets", nargs="*", default=list(SETS), help=", ".join(SETS))
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--local", action="store_true", help="also train each site alone")
     options = parser.parse_args()
-    methods = [None, "pooled", *(["local"] if options.local else [])]
-    for name in options.sets:
-        data, settings = SETS[name]
-        result = simulated(data=data.format(options.folder), method=methods, seeds=options.seeds, **settings)
-        for score in (
-            result.summaries[0]["score"],
-            *(key for key in ("attack_f1", "rmse") if key in result.table),
-        ):
-            cells = zip(methods, result.table[score], result.table[f"{score}_std"], strict=True)
-            figures = "  ".join(
-                f"{method or 'federated'} {mean:.3f} ± {std or 0:.3f}" for method, mean, std in cells
-            )
-            print(f"{name:11} {score:10} {figures}", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    markdown(rows(options.folder, options.sets, options.seeds))

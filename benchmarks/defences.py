@@ -23,15 +23,14 @@ ATTACKS = [None, *UNTARGETED, "backdoor:label=1"]
 DEFENCES = ["fedavg", "auto", "multi-krum:f={}", "nnm:f={0}+trimmed-mean:f={0}"]
 
 
-def rows(settings, mode, defences, seeds):
-    yield [
-        "Defence",
-        "None",
-        *(attack.partition(":")[0] for attack in UNTARGETED),
-        "Worst",
-        "Backdoor success",
-        "Quarantined: honest; attackers",
-    ]
+HEADER = [
+    *("Set and mode", "Defence", "None", *(attack.partition(":")[0] for attack in UNTARGETED)),
+    *("Worst", "Backdoor success", "Quarantined: honest; attackers"),
+]
+
+
+def rows(folder, name, mode, defences, seeds):
+    settings = SETS[name] | {"data": SETS[name]["data"].format(folder)}
     for defence in defences:
         defence = defence.format(4 if mode == "sync" else 2)
         result = simulated(mode=mode, aggregator=defence, attack=ATTACKS, seeds=seeds, **settings)
@@ -45,6 +44,7 @@ def rows(settings, mode, defences, seeds):
             )
             attackers, attackers_in_all = attackers + len(caught & bad), attackers_in_all + len(bad)
         yield [
+            f"{name}, {mode}",
             f"`{defence}`",
             *(f"{value:.3f}" for value in [*accuracies, min(accuracies[1:])]),
             f"{result.table.attack_success_rate.iloc[-1]:.2f}",
@@ -59,10 +59,9 @@ def main():
         parser.add_argument(option, action="append")
     parser.add_argument("--seeds", type=int, default=2)
     options = parser.parse_args()
-    for name, mode in itertools.product(options.set or SETS, options.mode or ["sync", "semi-async"]):
-        print(f"{name}, {mode}\n")
-        settings = SETS[name] | {"data": SETS[name]["data"].format(options.folder)}
-        markdown(rows(settings, mode, options.defence or DEFENCES, options.seeds))
+    cases = itertools.product(options.set or SETS, options.mode or ["sync", "semi-async"])
+    parts = (rows(options.folder, *case, options.defence or DEFENCES, options.seeds) for case in cases)
+    markdown(itertools.chain([HEADER], *parts))
 
 
 if __name__ == "__main__":

@@ -13,9 +13,9 @@ from harness import markdown, staged
 from scipy.stats import spearmanr
 
 import fedcore
+from fedcore.completion import make_job
 from fedcore.data.population import SharedSet
 from fedcore.explain.games import players_of
-from fedcore.job import make_job
 from fedcore.preparing.encoding import encode_holding
 from fedcore.tables import Reading
 from fedcore.training.objectives import objective_for

@@ -16,8 +16,8 @@ import atheris
 
 with atheris.instrument_imports(include=["fedcore"]):
     from fedcore import messages
+    from fedcore.completion import make_job
     from fedcore.errors import ProtocolError
-    from fedcore.job import make_job
     from fedcore.wire.encoder import HEARTBEAT, encode
     from fedcore.wire.frames import MAX_RECORD_BYTES, Record, TensorSpec, slices, total_bytes
     from fedcore.wire.parser import parse_record, parse_slices

@@ -105,6 +105,10 @@ def spread(values, form="{:.3f}"):
     return text + (f" ({len(known)} of {len(values)})" if len(known) < len(values) else "")
 
 
+def verdict(target, is_met):
+    return target + ", **missed**" * (not is_met)
+
+
 def markdown(rows):
     """Prints each row as it comes."""
     for number, row in enumerate(rows):

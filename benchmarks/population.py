@@ -6,28 +6,23 @@
 import argparse
 import time
 
-from harness import FEDCORE, staged
+from harness import FEDCORE, markdown, staged
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--clients", type=int, nargs="+", default=[10_000, 100_000])
-    parser.add_argument("--mode", default="sync")
-    options, first = parser.parse_args(), None
-    print("clients  s/round  ratio  whole command s  peak MiB  (target: under 4,096 MiB, and far under 10x)")
-    for clients in options.clients:
+def rows(populations, mode):
+    yield ["Clients", "Round", "Whole command, 5 rounds", "Peak of the main process"]
+    for clients in populations:
         with staged() as stage:
-            settings = [f"--clients={clients}", "--per-round=1000", f"--mode={options.mode}", "--rounds=5"]
+            settings = [f"--clients={clients}", "--per-round=1000", f"--mode={mode}", "--rounds=5"]
             began = time.monotonic()
             peak = stage.finish(stage.start(*FEDCORE, "simulate", "--data=synthetic", "--out=run", *settings))
-            seconds = stage.summary()["round_seconds"]
-            first = first or seconds
-            whole = time.monotonic() - began
-            print(
-                f"{clients:7,} {seconds:8.2f} {seconds / first:6.1f} {whole:16.0f} {peak:9,.0f}",
-                flush=True,
-            )
+            whole, seconds = time.monotonic() - began, stage.summary()["round_seconds"]
+        yield [f"{clients:,}", f"{seconds:.2f} s", f"{whole:.0f} s", f"{peak:,.0f} MiB"]
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--clients", type=int, nargs="+", default=[10_000, 100_000])
+    parser.add_argument("--mode", default="sync")
+    options = parser.parse_args()
+    markdown(rows(options.clients, options.mode))

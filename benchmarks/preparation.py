@@ -11,7 +11,7 @@ import time
 
 import numpy as np
 import pyarrow as pa
-from harness import FEDCORE, staged
+from harness import FEDCORE, markdown, staged
 from pyarrow import csv
 
 BLOCK = 200_000
@@ -46,28 +46,24 @@ def seconds_until_training(stage, began):
     return time.monotonic() - began
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--rows", type=int, default=2_800_000)
-    rows = parser.parse_args().rows
+def rows(count):
+    yield ["Command", "Seconds", "Peak MiB"]
     with staged() as files:
-        write_flows(path := files.folder / "flows.csv", rows)
-        print(f"{rows:,} rows, {path.stat().st_size / 1e6:,.0f} MB; target 60 s and 4,096 MiB")
+        write_flows(path := files.folder / "flows.csv", count)
         with staged() as stage:
             began, server = time.monotonic(), stage.serve("--data=cicids", "--clients=1", "--rounds=1")
             site = stage.start(
                 *FEDCORE, "join", "--id=1", f"--server=127.0.0.1:{stage.port}", f"--data={path}"
             )
-            print(
-                f"join      {seconds_until_training(stage, began):5.1f} s  {stage.finish(site):6,.0f} MiB",
-                flush=True,
-            )
+            yield ["`join`", f"{seconds_until_training(stage, began):.0f}", f"{stage.finish(site):,.0f}"]
             stage.finish(server)
         with staged() as stage:
             began = time.monotonic()
             run = stage.start(*FEDCORE, "simulate", f"--data=cicids:{path}", "--rounds=1", "--out=run")
-            print(f"simulate  {seconds_until_training(stage, began):5.1f} s  {stage.finish(run):6,.0f} MiB")
+            yield ["`simulate`", f"{seconds_until_training(stage, began):.0f}", f"{stage.finish(run):,.0f}"]
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--rows", type=int, default=2_800_000)
+    markdown(rows(parser.parse_args().rows))

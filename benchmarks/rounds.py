@@ -9,16 +9,17 @@ A third column, from bare_tls.py, shows what TLS alone costs on this machine. Fl
 import argparse
 import itertools
 import json
+import math
 import os
 import statistics
 import sys
 
-from harness import HERE, check_moved, install_flower, isolate, model_extremes, staged
+from harness import HERE, check_moved, install_flower, isolate, markdown, model_extremes, staged, verdict
 from workloads import STEP, WARM_UP_ROUNDS, WORKLOADS
 
 FLOWER_PYTHON = HERE.parent / ".venv-flower/bin/python"
 QUIET = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
-TARGETS = {"large": "5x, 650 MiB", "large-30": "650 MiB", "many": "4x"}
+TARGETS = {"large": 5, "large-30": 5, "many": 4, "tensors": 2, "tiny": 2}
 
 
 def median_round(ends):
@@ -74,6 +75,29 @@ def run_bare(name):
         return checked_round(output, workload)
 
 
+def rows(names, repeats):
+    sides = ["fedcore", "Flower", "Faster", "Target", "Bare TLS", "Server MiB, fedcore / Flower"]
+    yield ["Workload", "Sites / processes", "Weights / tensors", *sides]
+    for name in names:
+        runs = [(*run_fedcore(name), *run_flower(name), run_bare(name)) for _ in range(repeats)]
+        ours, our_peak, theirs, their_peak, bare = map(statistics.median, zip(*runs, strict=True))
+        workload, target = WORKLOADS[name], TARGETS.get(name, 2)
+        yield [
+            f"`{name}`",
+            f"{workload.clients} / {workload.processes}",
+            f"{sum(map(math.prod, workload.shapes)):,} / {len(workload.shapes):,}",
+            *map(duration, (ours, theirs)),
+            f"{theirs / ours:.1f}x",
+            verdict(f"{target}x", theirs / ours >= target),
+            duration(bare),
+            f"{our_peak:,.0f} / {their_peak:,.0f}",
+        ]
+
+
+def duration(seconds):
+    return f"{seconds:.3g} s" if seconds >= 1 else f"{1000 * seconds:.3g} ms"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=list(TARGETS), help=", ".join(WORKLOADS))
@@ -82,18 +106,7 @@ def main():
     if "FEDCORE_ISOLATED" not in os.environ:
         install_flower()
         isolate()
-    print("workload   fedcore s  Flower s  faster (range)     bare TLS s  fedcore MiB  Flower MiB  target")
-    for name in options.workloads:
-        pairs = [(*run_fedcore(name), *run_flower(name), run_bare(name)) for _ in range(options.repeats)]
-        ours, our_peaks, theirs, their_peaks, bare = zip(*pairs, strict=True)
-        ratios = [flower / fedcore for fedcore, flower in zip(ours, theirs, strict=True)]
-        spread = f"{statistics.median(ratios):.1f}x ({min(ratios):.1f}-{max(ratios):.1f})"
-        print(
-            f"{name:10} {statistics.median(ours):9.4f} {statistics.median(theirs):9.4f}  {spread:18} "
-            f"{statistics.median(bare):10.4f} {max(our_peaks):12.0f} "
-            f"{max(their_peaks):11.0f}  {TARGETS.get(name, '2x')}",
-            flush=True,
-        )
+    markdown(rows(options.workloads, options.repeats))
 
 
 if __name__ == "__main__":

@@ -92,7 +92,7 @@ def measure(side, rule):
 
 
 def rows():
-    from harness import HERE
+    from harness import HERE, verdict
 
     yield ["Rule", "fedcore", "Peer", "Faster", "Target", "MiB beyond the input, fedcore / peer"]
     quiet = os.environ | {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
@@ -109,13 +109,12 @@ def rows():
         if not np.isclose(own[2], theirs[2], rtol=1e-2):
             raise RuntimeError(f"The results of {rule} differ: {own[2]} and {theirs[2]}.")
         name, ratio = "Flower" if peer == "flower" else "ByzFL", theirs[0] / own[0]
-        verdict = f"{target}x" + ", **missed**" * bool(ratio < target)
         yield [
             f"`{rule}`",
             f"{own[0]:.3f} s",
             f"{name} {theirs[0]:.3f} s",
             f"{ratio:.1f}x",
-            verdict,
+            verdict(f"{target}x", ratio >= target),
             f"{own[1]:.0f} / {theirs[1]:.0f}",
         ]
 

@@ -7,27 +7,21 @@ Each is run at a tenth of its size too, to show how time and memory grow. `huge`
 
 import math
 import sys
-import time
 
-from rounds import run_fedcore
+from harness import markdown
+from rounds import duration, run_fedcore
 from workloads import WORKLOADS
 
 PAIRS = {"crowd": ("crowd-500", "crowd-5000"), "huge": ("model-200mb", "model-2gb")}
 
 
-def main():
-    print("workload      sites  model MiB  s/round  server MiB  whole run s")
-    for pair in sys.argv[1:] or PAIRS:
-        for name in PAIRS[pair]:
-            workload, began = WORKLOADS[name], time.monotonic()
-            seconds, peak = run_fedcore(name)
-            model = 4 * sum(map(math.prod, workload.shapes)) / 2**20
-            whole = time.monotonic() - began
-            print(
-                f"{name:12} {workload.clients:6} {model:10.2f} {seconds:8.2f} {peak:11.0f} {whole:12.0f}",
-                flush=True,
-            )
+def rows(pairs):
+    yield ["Sites", "Model, MB", "Round", "Server peak, MiB"]
+    for name in (name for pair in pairs for name in PAIRS[pair]):
+        workload, (seconds, peak) = WORKLOADS[name], run_fedcore(name)
+        megabytes = 4e-6 * sum(map(math.prod, workload.shapes))
+        yield [f"{workload.clients:,}", f"{megabytes:,g}", duration(seconds), f"{peak:,.0f}"]
 
 
 if __name__ == "__main__":
-    main()
+    markdown(rows(sys.argv[1:] or PAIRS))

@@ -13,8 +13,8 @@ from harness import HERE, print_tables, simulated, spread, staged
 from watching import watched_all
 
 import fedcore
+from fedcore.completion import make_job
 from fedcore.data.population import SharedSet
-from fedcore.job import make_job
 from fedcore.preparing.encoding import encode_holding
 from fedcore.selection import SELECTORS, Candidates, Site
 from fedcore.tables import Reading

@@ -13,11 +13,15 @@ import statistics
 import subprocess
 
 import pandas as pd
-from harness import FEDCORE, HERE, install_peers, isolate, staged
+from harness import FEDCORE, HERE, install_peers, isolate, markdown, staged, verdict
 from simulated import BATCH, CLIENTS, LR, ROWS, WORKLOADS, rows_of
 
 PEERS = ("plain", "pfl", "blazefl")
-TARGETS = {"small_mlp": "10x the plain loop", "large_mlp": "3x the fastest", "cnn": "2x the fastest"}
+TARGETS = {
+    "small_mlp": ("MLP 78-64-32-15", 10, "the plain loop"),
+    "large_mlp": ("MLP 784-128-62", 3, "the fastest"),
+    "cnn": ("CNN, 20 clients a round", 2, "the fastest"),
+}
 LEAST_ACCURACY = 0.5
 
 
@@ -78,6 +82,24 @@ def run_peer(python, peer, name):
     return speed
 
 
+def rows(names, repeats, femnist):
+    yield ["Model", "fedcore", "Plain loop", "pfl 0.6", "BlazeFL 2.0, threads", "Ratio", "Target"]
+    python = HERE.parent / ".venv-peers/bin/python"
+    for name in names:
+        runs = [[run_fedcore(name), *(run_peer(python, p, name) for p in PEERS)] for _ in range(repeats)]
+        speeds, (title, target, rival) = list(map(statistics.median, zip(*runs, strict=True))), TARGETS[name]
+        ratio = speeds[0] / (max(speeds[1:]) if rival == "the fastest" else speeds[1])
+        yield [
+            title,
+            *(f"{s:,.0f}" for s in speeds),
+            f"{ratio:.1f}x {rival}",
+            verdict(f"{target}x", ratio >= target),
+        ]
+    for model in ("mlp", "cnn") if femnist else ():
+        speed, size = run_femnist(femnist, model)
+        yield [f"FEMNIST's writers, {size:.0f} rows on average: `{model}`", f"{speed:,.0f}", *[""] * 5]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
@@ -87,20 +109,7 @@ def main():
     if "FEDCORE_ISOLATED" not in os.environ:
         install_peers()
         isolate()
-    print("workload   fedcore    plain      pfl  BlazeFL  over plain  over fastest (range)  target")
-    for name in options.workloads:
-        python = HERE.parent / ".venv-peers/bin/python"
-        runs = [
-            [run_fedcore(name), *(run_peer(python, p, name) for p in PEERS)] for _ in range(options.repeats)
-        ]
-        speeds = "".join(f"{statistics.median(column):9.0f}" for column in zip(*runs, strict=True))
-        over_plain = statistics.median(ours / plain for ours, plain, *_ in runs)
-        ratios = [ours / max(others) for ours, *others in runs]
-        spread = f"{statistics.median(ratios):.1f}x ({min(ratios):.1f}-{max(ratios):.1f})"
-        print(f"{name:9}{speeds}  {over_plain:9.1f}x  {spread:20}  {TARGETS[name]}", flush=True)
-    for model in ("mlp", "cnn") if options.femnist else ():
-        speed, rows = run_femnist(options.femnist, model)
-        print(f"femnist {model} {speed:6.0f}  ({rows:.0f} rows a writer)")
+    markdown(rows(options.workloads, options.repeats, options.femnist))
 
 
 if __name__ == "__main__":

@@ -17,10 +17,10 @@ from watching import watched_all
 from workloads import resnet18_shapes
 
 import fedcore
+from fedcore.completion import make_job
 from fedcore.compression import CODECS
 from fedcore.compression.broadcast import Replay, Trail, publish
 from fedcore.compression.transfer import Transfer, pieces_of
-from fedcore.job import make_job
 from fedcore.launch.participation import courier_for
 from fedcore.layout import PACKED
 from fedcore.messages import Reply, Task

@@ -14,8 +14,8 @@ import torch
 from harness import staged
 
 from fedcore.client.worker import Worker
+from fedcore.completion import make_job
 from fedcore.data.population import Shelf
-from fedcore.job import make_job
 from fedcore.launch.simulation import simulate_job
 from fedcore.programs.run import Run
 from fedcore.sim.devices import Devices

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fedcore.completion import make_job
 from fedcore.data.population import SharedSet, hold
 from fedcore.data.samples import Roles, Samples
-from fedcore.job import make_job
 from fedcore.preparing.columns import draft_from
 from fedcore.preparing.findings import Inspector
 from fedcore.preparing.levels import with_levels

@@ -20,8 +20,8 @@ from fedcore.aggregation import (
     trimmed_mean,
 )
 from fedcore.aggregation.krum import krum_scores
+from fedcore.completion import make_job
 from fedcore.errors import BadUpdate
-from fedcore.job import make_job
 
 SCALARS = torch.tensor([0, 1, 2.5, 4.5, 7, 50, 60])[:, None]
 

@@ -14,9 +14,9 @@ from test_aggregation import attached, update
 from test_modes import seated, start_of
 
 from fedcore.aggregation import build_aggregator
+from fedcore.completion import make_job
 from fedcore.data.partitions import PARTITIONS
 from fedcore.errors import Refused
-from fedcore.job import make_job
 from fedcore.messages import Validation
 from fedcore.models import Binding
 from fedcore.programs.plan import make_plan

@@ -16,7 +16,7 @@ from sklearn.decomposition import PCA
 
 from fedcore.aggregation import FedAvg, Update
 from fedcore.aggregation.groups import CLEAR, by_linkage, clear_groups
-from fedcore.job import make_job
+from fedcore.completion import make_job
 from fedcore.layout import Weights
 from fedcore.selection import SELECTORS, Site
 from fedcore.selection.clusterfl import divergences, indicator

@@ -8,6 +8,7 @@ import torch
 from federation import Vector
 from test_aggregation import attached, update
 
+from fedcore.completion import make_job
 from fedcore.compression import CODECS, Reader
 from fedcore.compression.bits import packed, packed_places
 from fedcore.compression.codec import decoded
@@ -15,7 +16,6 @@ from fedcore.compression.sketch import Hashes
 from fedcore.compression.sparse import SAMPLE, largest
 from fedcore.compression.transfer import Transfer, pieces_of
 from fedcore.errors import BadUpdate, Diverged
-from fedcore.job import make_job
 from fedcore.messages import Task
 from fedcore.models import Binding
 from fedcore.programs.plan import make_plan

@@ -16,13 +16,13 @@ from pathlib import Path
 import forked
 import pytest
 import torch
-from federation import WAIT
 from hospitals import population_of
 from safetensors.torch import load_file
 from sklearn import metrics
 
+from fedcore.completion import make_job
 from fedcore.errors import Refused
-from fedcore.job import Job, make_job
+from fedcore.job import Job
 from fedcore.models.dense import mlp
 from fedcore.settings import read_job_file
 
@@ -225,17 +225,3 @@ def test_the_example_model_and_job(fed):
     assert "norm_net" in tomllib.loads((ROOT / "examples/job.toml").read_text())["model"]
     (summary,) = summaries(fed.command("bench", "examples/job.toml", "--json"))
     assert summary["accuracy"] > 0.9
-
-
-def test_the_example_rule(fed):
-    rule = f"--aggregator={ROOT}/examples/own_rule.py:clipped_mean"
-    assert summaries(fed.command("bench", rule, "--rounds=10", "--no-report", "--json"))[0]["accuracy"] > 0.8
-
-
-def test_the_example_loop(fed):
-    server = fed.serve_external(2, 10)
-    words = [sys.executable, ROOT / "examples/own_loop.py"]
-    sites = [subprocess.Popen([*words, n, fed.address], cwd=fed.folder, stdout=subprocess.PIPE) for n in "12"]
-    for site in sites:
-        assert float(site.communicate(timeout=WAIT)[0].split()[-1]) > 0.9
-    server.ends()

@@ -8,10 +8,10 @@ from sklearn import metrics
 from torch import nn
 
 from fedcore.client.redaction import for_the_server
+from fedcore.completion import make_job
 from fedcore.data import PARTITIONS, Rows
 from fedcore.data.splits import deal
 from fedcore.errors import BadData, Refused
-from fedcore.job import make_job
 from fedcore.messages import Task
 from fedcore.preparation import Target
 from fedcore.training import LOCAL_RULES

@@ -16,11 +16,11 @@ from raw import RawServer
 from scipy.stats import spearmanr
 
 import fedcore
+from fedcore.completion import make_job
 from fedcore.errors import BadUpdate, Refused
 from fedcore.explain.pooling import Pool
 from fedcore.explain.sums import explanation_sums
 from fedcore.identity import authority
-from fedcore.job import make_job
 from fedcore.preparing.encoding import encode_holding
 from fedcore.programs.plan import make_plan
 

@@ -17,9 +17,9 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import fedcore
+from fedcore.completion import make_job
 from fedcore.data.dataset import dataset_of
 from fedcore.identity import authority
-from fedcore.job import make_job
 from fedcore.net.listener import allow_open_files
 
 MIB = 2**20

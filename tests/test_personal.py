@@ -18,10 +18,10 @@ from torch.nn import functional
 import fedcore
 from fedcore.aggregation import FedAvg, Update
 from fedcore.client.worker import Worker
+from fedcore.completion import make_job
 from fedcore.data import Rows
 from fedcore.data.population import SharedSet
 from fedcore.errors import Refused
-from fedcore.job import make_job
 from fedcore.messages import Task
 from fedcore.models import Binding
 from fedcore.privacy.public import known_preparation

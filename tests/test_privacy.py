@@ -19,11 +19,11 @@ from torch import nn
 
 import fedcore
 from fedcore.aggregation import Update
+from fedcore.completion import make_job
 from fedcore.data import Rows
 from fedcore.data.population import SharedSet, hold
 from fedcore.errors import Refused
 from fedcore.identity import authority
-from fedcore.job import make_job
 from fedcore.keystream import Keystream
 from fedcore.layout import Weights
 from fedcore.messages import Task

@@ -17,10 +17,10 @@ from raw import RawServer
 from safetensors.torch import load_file
 
 import fedcore
+from fedcore.completion import make_job
 from fedcore.data.dataset import dataset_of
 from fedcore.errors import Refused
 from fedcore.identity import authority
-from fedcore.job import make_job
 from fedcore.messages import Reply
 from fedcore.preparing.encoding import encode_holding
 from fedcore.selection import SELECTORS, Candidates, Site, ddqn

@@ -12,20 +12,9 @@ FEWEST_IN_A_SUM = 3  # from a secure sum of two, each site could work out the ot
 EQUAL_MEAN = "fedavg:by_size=false"
 # Where no weights travel, the server takes the exact mean of what does.
 KNOWLEDGE_ONLY = {"mode": "sync", "aggregator": EQUAL_MEAN, "server_step": "sgd", "codec": None}
-PERSONAL = (
-    "finetune",
-    "fedbn",
-    "fedrep",
-    "ditto",
-    "pfedme",
-    "per-fedavg",
-    "fedrod",
-    "anchored",
-    "fedproto",
-    "fedmd",
-)
+PERSONAL = ("finetune", "fedbn", "fedrep", "ditto", "pfedme", "per-fedavg", "fedrod", "fedproto", "fedmd")
 
-# A run whose rate decays also gets momentum at the server; see `server_step_for`.
+# A run whose rate decays also gets momentum at the server; see `completion.py`.
 _SETTLING = {"lr_decay": 1.0}
 _TABLE = _SETTLING | {"lr": 0.05, "penalty": 5.0, "balance": 0.25}
 _IMAGES = _SETTLING | {"model": "cnn", "lr": 0.02, "epochs": 1, "batch_size": 32}
@@ -49,7 +38,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 
 def suited_to(data_format: str, mode: str, aggregator: str, dp: str | None) -> dict[str, Any]:
     suited = _suited_to_mode(data_format, mode, aggregator)
-    if _name_in(dp or "") not in BY_RECORD:
+    if name_in(dp or "") not in BY_RECORD:
         return suited
     # Every step costs privacy and adds noise, so they are few and large. Clipping keeps them safe.
     rounds = {} if "per_round" in suited else {"rounds": 25}
@@ -63,12 +52,12 @@ def _suited_to_mode(data_format: str, mode: str, aggregator: str) -> dict[str, A
     return DEFAULTS[data_format] | {
         "per_round": 40,
         "rounds": 100,
-        "lr": 0.15 if _is_fair(aggregator) else 0.12,
+        "lr": 0.15 if is_fair(aggregator) else 0.12,
     }
 
 
 def suited_to_vertical(method: str, optimizer: str | None) -> dict[str, Any]:
-    name = _name_in(method)
+    name = name_in(method)
     is_linear = name in ("vfb2", "afsgd-vp")
     optimizer = optimizer or ("sgd" if is_linear else "adam")
     return _TABLE | {
@@ -82,11 +71,11 @@ def suited_to_vertical(method: str, optimizer: str | None) -> dict[str, Any]:
     }
 
 
-def _is_fair(aggregator: str) -> bool:
-    return _name_in(aggregator) == "fair"
+def is_fair(aggregator: str) -> bool:
+    return name_in(aggregator) == "fair"
 
 
-def _name_in(spec: str) -> str:
+def name_in(spec: str) -> str:
     return spec.rpartition("+")[2].partition(":")[0].strip()
 
 
@@ -103,7 +92,7 @@ _IMPLIED: dict[tuple[str, str], dict[str, Any]] = {
     ("selector", "clusterfl"): _OWN_STEP | {"local": "anchored"},
     ("aggregator", "clusters"): _OWN_STEP | {"baseline": True},
     ("aggregator", "fedamp"): _OWN_STEP | {"local": "anchored"},
-    **{("local", name): {"baseline": True} for name in PERSONAL},
+    **{("local", name): {"baseline": True} for name in (*PERSONAL, "anchored")},
     **{("local", name): KNOWLEDGE_ONLY | {"baseline": True} for name in ("fedproto", "fedmd")},
     ("local", "feddf"): _OWN_STEP,
     ("local", "scaffold"): {"aggregator": EQUAL_MEAN},
@@ -121,7 +110,7 @@ _IMPLIED: dict[tuple[str, str], dict[str, Any]] = {
 
 def implied_by(given: Mapping[str, Any]) -> dict[str, Any]:
     def named(option: str) -> str:
-        return _name_in(str({**implied, **given}.get(option)))
+        return name_in(str({**implied, **given}.get(option)))
 
     implied: dict[str, Any] = {}
     for (option, name), settings in _IMPLIED.items():
@@ -143,46 +132,19 @@ def implied_by(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def turns_for(local: str, suited: Mapping[str, Any], clients: int) -> dict[str, int]:
     """A model that only its own site trains needs more turns than a small cohort would give it."""
-    is_own = _name_in(local) in ("anchored", "fedproto", "fedmd")
+    is_own = name_in(local) in ("anchored", "fedproto", "fedmd")
     return {"per_round": clients, "rounds": 20} if is_own and "per_round" in suited else {}
 
 
 def model_for(local: str, usual: str) -> str:
     """The data's usual model, with the layers that a local rule keeps at the sites."""
-    if _name_in(local) == "fedbn" and _name_in(usual) in ("linear", "mlp", "cnn"):
+    if name_in(local) == "fedbn" and name_in(usual) in ("linear", "mlp", "cnn"):
         return f"{usual}{',' if ':' in usual else ':'}norm=true"
-    return "mlp" if usual == "linear" and _name_in(local) in ("fedrep", "fedproto") else usual
+    return "mlp" if usual == "linear" and name_in(local) in ("fedrep", "fedproto") else usual
 
 
 def usual_buffer(per_round: int) -> int:
     return max(2, min(10, per_round // 2))  # FedBuff recommends 10
-
-
-def server_step_for(
-    data_format: str,
-    mode: str,
-    rounds: int,
-    per_round: int,
-    aggregator: str,
-    codec: str | None,
-    dp: str | None,
-) -> str:
-    """Momentum undoes most of the harm of sites that differ. A short run gets less, or it would overshoot."""
-    momentum = min(0.9, round(1 - 8 / rounds, 2))
-    if mode == "async" and not _is_fair(aggregator) and _name_in(dp or "") != "central":
-        return "mix"
-    if dp:  # momentum adds up the noise too, unless a large cohort has made that small
-        is_shared = mode == "sync" and _name_in(dp) == "central"
-        momentum = min(momentum, round(1 - 15 / per_round, 2)) if is_shared else 0
-    if "lr_decay" not in DEFAULTS[data_format] or momentum <= 0:
-        return "sgd"
-    gentler = ["lr=4"] * (data_format == "femnist" and _is_fair(aggregator))  # its 40 at once would oscillate
-    if mode == "async":  # as long a memory, counted in updates, as in semi-async
-        return "qhm:" + ",".join([*gentler, f"momentum={1 - 0.02 / usual_buffer(per_round):.4g}"])
-    if mode == "semi-async":
-        return ":".join(["qhm", *gentler])
-    # What a codec holds back comes late, and plain momentum then oscillates.
-    return f"sgd:momentum={momentum}" + ",nesterov=true" * bool(codec)
 
 
 def split_data(spec: str) -> tuple[str, str]:

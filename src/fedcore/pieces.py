@@ -34,6 +34,13 @@ Share = Annotated[float, Field(ge=0, le=1)]
 _FILE_SPEC = re.compile(r"(?P<path>.+\.py)(?::(?P<name>[^:]*)(?::(?P<settings>.*))?)?")
 
 
+class Hooked:
+    """A piece whose base class has hooks that do nothing."""
+
+    def replaces(self, *hooks: str) -> bool:
+        return any(sum(hook in vars(kind) for kind in type(self).__mro__) > 1 for hook in hooks)
+
+
 class Stateful:
     """A piece that remembers. Whatever it puts in `state` is checkpointed and restored."""
 

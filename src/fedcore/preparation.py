@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from fedcore.pieces import Share
+
 MAX_CLASSES = 1000
 MAX_INPUTS = 1_000_000
 MAX_VALUE_LENGTH = 200
@@ -12,7 +14,6 @@ FLAG_SCALE = 0.5
 
 Text = Annotated[str, Field(max_length=MAX_VALUE_LENGTH)]
 Scale = Annotated[float, Field(gt=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
 Shape = Annotated[tuple[Annotated[int, Field(ge=1)], ...], Field(max_length=3)]
 InputKind = Literal["table", "vectors", "images", "nodes", "graphs"]
 TaskName = Literal["classification", "regression", "survival"]

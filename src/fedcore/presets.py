@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from fedcore.defaults import PERSONAL
+
 POOLED = "pooled"
 ONE_PARTY = (POOLED, "local")  # in vertical learning: with all the columns, or with only the holder's
 
@@ -37,20 +39,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "signsgd": {"mode": "sync", "codec": "sign", "epochs": 1, "batch_size": 2**31},
     **{name: _FEDAVG | {"local": name} for name in ("fednova", "feddf")},
     "scaffold": _FEDAVG | {"local": "scaffold", "aggregator": "fedavg:by_size=false"},
-    **{
-        name: {"local": name}
-        for name in (
-            "finetune",
-            "fedbn",
-            "fedrep",
-            "ditto",
-            "pfedme",
-            "per-fedavg",
-            "fedrod",
-            "fedproto",
-            "fedmd",
-        )
-    },
+    **{name: {"local": name} for name in PERSONAL},
     "fedamp": {"aggregator": "fedamp"},
     "clustered": {"aggregator": "clusters"},
     "clusterfl": {"selector": "clusterfl"},

@@ -7,8 +7,9 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from fedcore.completion import refusing_invalid
 from fedcore.errors import Refused
-from fedcore.job import FORMAT, LISTS, refusing_invalid
+from fedcore.job import FORMAT, LISTS
 from fedcore.text import flag
 
 

@@ -11,11 +11,11 @@ from fedcore.aggregation.rule import AGGREGATORS, CohortAggregator
 from fedcore.aggregation.sums import WeightedMean
 from fedcore.errors import BadUpdate
 from fedcore.pieces import Share
+from fedcore.results import SCORE_NAMES
 
 Floats = NDArray[np.float64]
 
 MOST_COSINE = 0.25  # among a few sites, an honest one with classes of its own can be near -1
-SCORES = ("accuracy", "r2", "c_index")
 
 
 @AGGREGATORS.register("iflf")
@@ -49,7 +49,7 @@ class Iflf(CohortAggregator):
 
 def _reliabilities(updates: Sequence[Update]) -> Floats:
     """Validation scores. A site too small to have validation rows gets the mean of the others."""
-    found = [next((u.metrics[name] for name in SCORES if name in u.metrics), np.nan) for u in updates]
+    found = [next((u.metrics[name] for name in SCORE_NAMES if name in u.metrics), np.nan) for u in updates]
     scores = np.clip(found, 0.0, 1.0)
     known = scores[~np.isnan(scores)]
     return np.where(np.isnan(scores), known.mean() if len(known) else 1.0, scores)

@@ -13,7 +13,8 @@ from fedcore.cli.options import (
     out_option,
     reading_options,
 )
-from fedcore.job import SIMULATION_ONLY, make_job
+from fedcore.completion import make_job
+from fedcore.job import SIMULATION_ONLY
 from fedcore.launch.processes import warm_up
 
 

@@ -9,8 +9,8 @@ import click
 
 from fedcore.cli.options import Command, given_values
 from fedcore.cli.wording import describe_result, table
+from fedcore.completion import make_job
 from fedcore.errors import FedcoreError
-from fedcore.job import make_job
 from fedcore.results import results_rows
 from fedcore.settings import Repeats
 from fedcore.text import printable

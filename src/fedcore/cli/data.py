@@ -7,8 +7,9 @@ import click
 from fedcore.cli.display import PlainDisplay
 from fedcore.cli.options import PATH, job_options, offering_fix, one_job, program, reading_options
 from fedcore.cli.wording import table
+from fedcore.completion import make_job
 from fedcore.errors import FedcoreError, Refused
-from fedcore.job import DATA_OPTIONS, EXPERIMENT_CLIENTS, Job, make_job
+from fedcore.job import DATA_OPTIONS, EXPERIMENT_CLIENTS, Job
 from fedcore.text import printable, suggest
 
 SITES_SHOWN = 20

@@ -85,8 +85,8 @@ def _jointly(
     from fedcore.launch import party
     from fedcore.net.dialling import Route
     from fedcore.predicting import predicted_columns
+    from fedcore.vertical.member import Predictor
     from fedcore.vertical.part import Part
-    from fedcore.vertical.party import Predictor
 
     about = (part := Part.load(path, model)).about
     table = party.read_own_table(file, reading, key := key or about.key)

@@ -19,10 +19,11 @@ from fedcore.cli.options import (
     reading_options,
 )
 from fedcore.cli.wording import describe_result, describe_trouble
+from fedcore.completion import make_job
 from fedcore.defaults import GENERATED, sites_bring_their_own, split_data
 from fedcore.errors import Refused
 from fedcore.identity.names import DEFAULT_HOST, DEFAULT_PORT, Address, site_id
-from fedcore.job import EXPERIMENT_ONLY, EXTERNAL, Job, make_job
+from fedcore.job import EXPERIMENT_ONLY, EXTERNAL, Job
 from fedcore.presets import POOLED
 from fedcore.text import flag, listing, plural
 

@@ -11,10 +11,10 @@ import xxhash
 from torch import Tensor
 
 from fedcore.compression.bits import Bytes, Reader, joined
-from fedcore.compression.codec import decoded
+from fedcore.compression.codec import decoded, encoded
 from fedcore.compression.transfer import Transfer
 from fedcore.errors import BadUpdate
-from fedcore.layout import Layout, Tensors, allocate, bytes_of, is_finite
+from fedcore.layout import Layout, Tensors, allocate, bytes_of
 from fedcore.randomness import generator
 
 MOST_STEPS = 256  # replaying more would take longer than it saves
@@ -43,12 +43,9 @@ def publish(
     owed = torch.sub(
         weights, layout.widen_role(before, "trainable"), out=allocate(torch.float32, len(weights))
     )
-    try:
-        if not is_finite(owed):
-            raise OverflowError
-        step = transfer.codec.downwards().encode(owed.numpy(), generator(transfer.job.seed, "step", version))
-    except OverflowError:
-        raise BadUpdate("the aggregate was too large to encode") from None
+    step = encoded(transfer.codec.downwards(), owed, generator(transfer.job.seed, "step", version))
+    if step is None:
+        raise BadUpdate("the aggregate was too large to encode")
     steps, after = (*trail.steps[1 - MOST_STEPS :], step), _stepped(transfer, before, step)
     sizes = DIGEST_BYTES + np.cumsum([LENGTH_BYTES + len(step) for step in reversed(steps)])
     return after, Trail(steps[int((sizes > layout.trainable_bytes).sum()) :], _digest(layout, after))

@@ -13,6 +13,7 @@ from torch import Tensor
 from fedcore.aggregation import Aggregator
 from fedcore.compression.bits import Bytes, Reader, joined
 from fedcore.errors import BadUpdate
+from fedcore.layout import is_finite
 from fedcore.pieces import Slot, Stateful
 from fedcore.text import summarise
 
@@ -72,6 +73,15 @@ class Exact(Codec):
 
     def decode(self, reader: Reader, size: int) -> Values:
         return reader.last(np.float32, size).copy()
+
+
+def encoded(codec: Codec, values: Tensor, random: Random) -> Bytes | None:
+    """None if the values are not finite, or too large for the codec."""
+    try:
+        with np.errstate(over="ignore"):
+            return codec.encode(values.numpy(), random) if is_finite(values) else None
+    except OverflowError:
+        return None
 
 
 def decoded(codec: Codec, data: Bytes, size: int, dtype: torch.dtype) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedcore.compression.bits import Reader, joined
-from fedcore.compression.codec import CODECS, Codec, Exact, Random, decoded
+from fedcore.compression.codec import CODECS, Codec, Exact, Random, decoded, encoded
 from fedcore.compression.sparse import Thinned
 from fedcore.compression.splits import SPLITS, Split
 from fedcore.errors import BadUpdate, Diverged
@@ -62,12 +62,7 @@ class Transfer:
         """No bytes stand for training that has diverged, which an encoding would hide."""
         entries = self.split.entries(task.round, counts)
         values = (delta if entries is None else delta[entries]).float()
-        try:
-            if not is_finite(values):
-                raise OverflowError
-            with np.errstate(over="ignore"):
-                data = self._codec_for(task).encode(values.numpy(), random)
-        except OverflowError:
+        if (data := encoded(self._codec_for(task), values, random)) is None:
             return torch.empty(0, dtype=torch.uint8)
         return torch.from_numpy(data if counts is None else joined(counts.numpy().astype(np.uint32), data))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fedcore.completion import make_job
 from fedcore.data.columnwise import ROW_KEY, party_tables
 from fedcore.data.dataset import LABEL, Parts, dataset_of
 from fedcore.data.formats.generated import Synthetic
@@ -16,7 +17,7 @@ from fedcore.data.partitions import NATURAL, PARTITIONS
 from fedcore.data.samples import Holding, Roles, Samples, fingerprint, stacked_samples
 from fedcore.data.splits import dealt_to_training, split
 from fedcore.errors import Refused
-from fedcore.job import EXPERIMENT_PARTIES, Job, make_job
+from fedcore.job import EXPERIMENT_PARTIES, Job
 from fedcore.pieces import Blame
 from fedcore.presets import POOLED
 from fedcore.randomness import generator

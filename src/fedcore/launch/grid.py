@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fedcore.completion import make_job
 from fedcore.data.population import Population, Shelf
 from fedcore.errors import Refused
-from fedcore.job import EXPERIMENT_CLIENTS, Job, make_job
+from fedcore.job import EXPERIMENT_CLIENTS, Job
 from fedcore.programs.plan import make_plan
 from fedcore.runs.claim import REPORT, RUNS, finished_summary, objection
 from fedcore.sim.devices import DEFAULT_SPEEDS

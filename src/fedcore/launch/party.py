@@ -24,7 +24,8 @@ from fedcore.net.loops import new_loop
 from fedcore.net.redialling import stay_connected
 from fedcore.tables import Reading, Table
 from fedcore.text import summarise
-from fedcore.vertical.party import Belongings, Member, Party
+from fedcore.vertical.member import Belongings, Member
+from fedcore.vertical.party import Party
 from fedcore.vertical.relay import MAIL, as_mail
 from fedcore.wire.frames import mismatch
 

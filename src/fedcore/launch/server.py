@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fedcore.completion import make_job
 from fedcore.data.loading import path_in
 from fedcore.data.population import SharedSet
 from fedcore.defaults import TABLE, sites_bring_their_own
@@ -17,7 +18,7 @@ from fedcore.identity.authority import provide_local
 from fedcore.identity.credentials import server_identity
 from fedcore.identity.gate import Gate
 from fedcore.identity.names import Address, ip_address, site_ids
-from fedcore.job import EXTERNAL, make_job
+from fedcore.job import EXTERNAL
 from fedcore.launch.cores import share_cores
 from fedcore.launch.outputs import run_folder
 from fedcore.messages import Welcome

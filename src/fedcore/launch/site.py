@@ -12,7 +12,8 @@ from fedcore.client.choices import Offer, SiteChoices
 from fedcore.client.floor import Floor
 from fedcore.client.guard import Guard
 from fedcore.client.memory import SiteMemory
-from fedcore.client.worker import Order, Worker
+from fedcore.client.orders import Order
+from fedcore.client.worker import Worker
 from fedcore.data import Holding
 from fedcore.errors import FedcoreError, ProtocolError, Refused
 from fedcore.job import EXTERNAL, Job

@@ -15,7 +15,7 @@ from fedcore.privacy.accounting import opacus
 from fedcore.privacy.promises import Steps
 from fedcore.randomness import TORCH_GENERATOR
 from fedcore.text import summarise
-from fedcore.training.loop import Descent
+from fedcore.training.loop import Descent, trainable
 from fedcore.training.objectives import Objective, RowByRow
 
 GRADIENTS_AT_ONCE = 2**25  # values
@@ -26,7 +26,7 @@ class RowGradients:
 
     def __init__(self, model: nn.Module, preparation: Preparation) -> None:
         """Raises Refused unless clipping would bound each row's effect on this model."""
-        self._model, self._parameters = model, [p for p in model.parameters() if p.requires_grad]
+        self._model, self._parameters = model, trainable(model)
         if preparation.inputs.kind in ("nodes", "graphs") or preparation.target.task == "survival":
             what = (
                 "survival compares rows with each other"

@@ -9,8 +9,9 @@ from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
 
+from fedcore.completion import make_job
 from fedcore.errors import Refused
-from fedcore.job import Job, make_job
+from fedcore.job import Job
 from fedcore.settings import read_job_file
 from fedcore.text import flag
 

@@ -6,9 +6,8 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from fedcore.aggregation import Aggregate, Aggregator, FedAvg
+from fedcore.aggregation import Aggregate, Aggregator
 from fedcore.aggregation.cache import Averaging
-from fedcore.errors import Refused
 from fedcore.pieces import Positive
 from fedcore.selection.candidates import Candidates
 from fedcore.selection.chance import Full
@@ -35,8 +34,7 @@ class Safa(Pacer, Full):
         self.overdue: list[Site] = []
 
     def around(self, rule: Aggregator) -> Aggregator:
-        if type(rule) is not FedAvg:
-            raise Refused("--selector safa has its own way to aggregate.", {"aggregator": "fedavg"})
+        self.require_plain_mean(rule)
         return _Bypassing(self)
 
     def choose(self, candidates: Candidates, count: int, random: Random) -> Sequence[Site]:

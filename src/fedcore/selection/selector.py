@@ -13,7 +13,7 @@ from fedcore.errors import Refused
 from fedcore.job import EXTERNAL, Job
 from fedcore.layout import Tensors
 from fedcore.messages import Reply, Task, TaskKind
-from fedcore.pieces import Slot, Stateful
+from fedcore.pieces import Hooked, Slot, Stateful
 from fedcore.preparation import Preparation
 from fedcore.selection.candidates import Candidates, Floats, Places
 from fedcore.selection.draws import Random
@@ -31,7 +31,7 @@ class Question(NamedTuple):
     weights: Tensors | None = None  # if not the server's
 
 
-class Selector(Stateful, ABC):
+class Selector(Hooked, Stateful, ABC):
     modes: ClassVar[tuple[str, ...]] = ("sync", "semi-async", "async")  # in which it has a meaning
     asks: bool = False  # it has questions, which only the built-in loop can answer
     reads_lengths: ClassVar[bool] = False  # then the server puts each update's `length` in the site's metrics
@@ -66,9 +66,6 @@ class Selector(Stateful, ABC):
             raise Refused(
                 f"--selector {self.job.selector} aggregates in its own way.", {"aggregator": "fedavg"}
             )
-
-    def replaces(self, *hooks: str) -> bool:
-        return any(getattr(type(self), hook) is not getattr(Selector, hook) for hook in hooks)
 
     def prepare(self, preparation: Preparation) -> None:
         """Called before training, unless the sites bring their own loop. It may raise Refused."""

@@ -16,7 +16,7 @@ from functools import partial
 import torch
 
 from fedcore.client.memory import State
-from fedcore.client.worker import Outcome
+from fedcore.client.orders import Outcome
 from fedcore.sim.hosts import Hosts, Request
 from fedcore.sim.pools import Cluster, Pool, Processes
 from fedcore.wire.frames import total_bytes

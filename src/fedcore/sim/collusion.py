@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fedcore.attacks import attack_of
-from fedcore.client.worker import Outcome
+from fedcore.client.orders import Outcome
 from fedcore.job import Job
 from fedcore.layout import Layout
 from fedcore.sim.backlog import Backlog, Work

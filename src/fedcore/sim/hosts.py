@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from fedcore.attacks import attack_of
 from fedcore.client.memory import State
-from fedcore.client.worker import Member, Order, Outcome, Worker
+from fedcore.client.orders import Member, Order, Outcome
+from fedcore.client.worker import Worker
 from fedcore.data.population import Population
 from fedcore.job import Job
 from fedcore.layout import Tensors

@@ -12,7 +12,8 @@ from fedcore.programs.port import Connected, Received
 from fedcore.selection.candidates import MEGABIT
 from fedcore.sim.devices import Devices
 from fedcore.sim.port import VirtualPort, size_of
-from fedcore.vertical.party import Belongings, Party
+from fedcore.vertical.member import Belongings
+from fedcore.vertical.party import Party
 from fedcore.vertical.relay import as_mail
 
 

@@ -11,7 +11,7 @@ from fedcore.aggregation import Aggregator
 from fedcore.errors import Refused
 from fedcore.job import Job
 from fedcore.layout import Tensors
-from fedcore.pieces import Decay, NonNegative, Slot
+from fedcore.pieces import Decay, Hooked, NonNegative, Slot
 from fedcore.preparation import Preparation
 from fedcore.text import flag
 from fedcore.training.lesson import Lesson
@@ -31,7 +31,7 @@ class Exchange(NamedTuple):
     beside: Tensors = MappingProxyType({})
 
 
-class LocalRule(Hooks):
+class LocalRule(Hooked, Hooks):
     """Plain minibatch training."""
 
     shares = True  # whether the site sends what it has learnt
@@ -86,9 +86,6 @@ class LocalRule(Hooks):
                 f"--local {self.job.local} is for classes, and this task is {self.preparation.target.task}. "
                 "Choose another method, such as ditto."
             )
-
-    def replaces(self, *hooks: str) -> bool:
-        return any(getattr(type(self), hook) is not getattr(LocalRule, hook) for hook in hooks)
 
     @property
     def only_pulls(self) -> bool:
