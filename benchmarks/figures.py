@@ -33,7 +33,7 @@ def regenerate(page, folder, scripts):
             print(script, *words, flush=True)
             command = [sys.executable, script, *(word.replace("FOLDER", str(folder)) for word in words)]
             printed = subprocess.check_output(command, cwd=page.parents[1], text=True)
-            sections[place] = with_tables(section, printed)
+            sections[place] = with_tables(section, printed) if printed else section
             page.write_text("".join(sections))
 
 

@@ -146,4 +146,4 @@ def savings(folder, seeds):
 
 
 if __name__ == "__main__":
-    print_tables(__doc__, [timing, throttled, savings], seeds=2)
+    print_tables(__doc__, [savings, timing, throttled], seeds=2)

@@ -153,7 +153,7 @@ def test_figures_are_regenerated_in_their_places(tmp_path):
     for folder in ("docs", "benchmarks"):
         (tmp_path / folder).mkdir()
     (tmp_path / "benchmarks/two.py").write_text("import sys; print(f'| a |\\n\\nnoise\\n| {sys.argv[1]} |')")
-    text = "# Top\n`benchmarks/two.py FOLDER/x`\n\n| {} |\n\nWords.\n\n| {} |\n\n`benchmarks/other.py`\n\n| kept |\n"
+    text = "Top\n`benchmarks/two.py FOLDER/x`\n| {} |\nWords\n| {} |\n`benchmarks/other.py`\n| kept |\n"
     (page := tmp_path / "docs/page.md").write_text(text.format("old", "older"))
     figures.regenerate(page, "data", ["two"])
     assert page.read_text() == text.format("a", "data/x")

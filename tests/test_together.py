@@ -18,4 +18,4 @@ def test_five_pieces_without_a_barrier_through_a_kill(fed):
     summary = fed.summary
     assert (summary["rounds"], summary["rejected"], summary["accuracy"] > 0.85) == (15, 0, True)
     assert summary["updates"] == sum(site["updates"] for site in summary["per_client"].values())
-    assert summary["importance"]["feature 0"] == 0 < summary["importance"]["feature 36"]  # a blank corner
+    assert summary["importance"]["feature 1"] == 0 < summary["importance"]["feature 36"]  # a blank corner

@@ -15,11 +15,13 @@ from sklearn.linear_model import LogisticRegression
 from torch.nn import functional
 
 import fedcore
-from fedcore.errors import FedcoreError, Refused
+from fedcore.errors import BadData, FedcoreError, Refused
 from fedcore.identity import authority
 from fedcore.identity.signing import Throwaways
 from fedcore.sim.parties import VirtualParties
+from fedcore.tables.reading import from_frame
 from fedcore.vertical import relay
+from fedcore.vertical.alignment import Keys
 from fedcore.vertical.contributions import contributions
 from fedcore.vertical.party import Party
 from fedcore.vertical.post import Post
@@ -253,6 +255,18 @@ def test_three_processes_learn_through_kills_and_predict_together(fed):
     ):
         process.ends()
     assert fed.summary["model_sha256"] == summary["model_sha256"]
+
+
+@pytest.mark.parametrize("separator", [" ", "\N{NO-BREAK SPACE}", ",", ".", "'"])
+def test_keys_match_however_their_digits_are_grouped(separator):
+    def tokens(keys):
+        return Keys(from_frame(pandas.DataFrame({"id": keys})), "id").tokens(b"secret")
+
+    numbers = [7, 1000, 10_230, 1_234_567]
+    grouped = [f"{number:,}".replace(",", separator) for number in numbers]
+    assert tokens(grouped) == tokens(numbers)
+    with pytest.raises(BadData, match="more than once"):
+        tokens([*grouped, "10230"])
 
 
 def test_duplicate_keys_and_an_empty_overlap_get_clear_errors(fed):

@@ -24,7 +24,7 @@ CREDIT, PROVEN, DOUBTED, PROBATION, GUILTY = -2.0, -1.5, 0.5, 1.5, 2.5  # levels
 class Charge(Enum):
     LONG = "were over 30 times the usual length"
     TURNED = "opposed the others and grew as the model yielded"
-    BROKEN = "were not finite"
+    BROKEN = "diverged or were not finite"
 
 
 @lru_cache(maxsize=1)

@@ -49,11 +49,13 @@ def job_options(*, without: Collection[str] = ()) -> Callable[[Command], Command
 
     def decorate(command: Command) -> Command:
         for name, field in reversed(Job.model_fields.items()):
+            if name in without:
+                continue
             if name in SWITCHES:
                 both = f"{flag(name)}/{flag('no_' + name)}"
                 option = click.option(both, name, default=None, callback=_as_tuple, help=field.description)
                 command = option(command)
-            elif name not in without:
+            else:
                 text = field.description or ""
                 if field.default not in (None, ()) and "[default" not in text:
                     text += f"  [default: {field.default}]"

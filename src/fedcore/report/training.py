@@ -31,7 +31,7 @@ def convergence(run: Record) -> Picture | None:
             own.axhline(goal, color=GREY, linestyle=":")
     if has_score and np.nanmin(values) < -1 < np.nanmax(values):
         axes[0].set_ylim(-1, 1)
-    caption = "Each site scores the model that it receives on its validation rows." if has_score else ""
+    caption = "The score is on rows that are held out for validation." if has_score else ""
     return Picture(
         "convergence", "Convergence", caption + " The dotted line is the goal." * bool(goal), figure
     )

@@ -3,10 +3,12 @@
 import hashlib
 import itertools
 import logging
+import re
 from collections.abc import Mapping
 from functools import reduce
 
 import numpy as np
+import pandas
 from numpy.typing import NDArray
 
 from fedcore.errors import BadData, Refused
@@ -19,19 +21,22 @@ logger = logging.getLogger(__name__)
 
 TOKEN = np.dtype("S16")
 MOST_ROWS = 10_000_000
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}([ ,.'])\d{3}(\1\d{3})*")  # as a spreadsheet shows a large number
 
 
 class Keys:
-    """A party's half. Spaces, letter case and leading zeros make no difference to a key."""
+    """A party's half. Stray spaces, letter case, leading zeros and grouped digits do not count."""
 
     def __init__(self, table: Table, name: str) -> None:
         if len(table) > MOST_ROWS:
             raise BadData(f"{table.source} has over {MOST_ROWS:,} rows, which is the limit. Take a sample.")
-        codes, self._keys, spellings = (column := table[name]).levels()
+        codes, keys, spellings = (column := table[name]).levels()
+        self._keys = [re.sub(r"\D", "", key) if _THOUSANDS.fullmatch(key) else key for key in keys]
         counts = np.bincount(codes[codes >= 0], minlength=1)
         if not counts.any():
             problem = f"key column {quoted(column.name)} is empty"
             raise BadData(f"In {table.source}, the {problem}. Choose another --key.", f"its {problem}")
+        counts += pandas.Index(self._keys).duplicated()
         if repeated := [spellings[code] for code in np.flatnonzero(counts > 1)]:
             problem = f"key column {quoted(column.name)} has {plural(len(repeated), 'value')} more than once"
             raise BadData(
