@@ -1,4 +1,4 @@
-"""The built-in loop on a GPU, beside the same job on one core of that machine. Without a GPU it prints nothing.
+"""The built-in loop on a GPU, beside one core of that machine. Without a GPU it prints nothing.
 
 .venv/bin/python benchmarks/devices.py
 """

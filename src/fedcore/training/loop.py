@@ -67,27 +67,25 @@ class Minibatches(Descent):
         super().__init__(model, rows, objective)
         self._recipe, self._seed = recipe, seed
         self._total, self._squares, self._peak = torch.zeros(3, device=rows.labels.device)
-        self._seen, self._first = 0, 0.0
+        self._seen, self._first, self._usual = 0, 0.0, min(len(rows), recipe.batch_size)
 
     def __iter__(self) -> Iterator[Sequence[Tensor]]:
-        rows, usual = self.rows, min(len(self.rows), self._recipe.batch_size)
         norms = [m for m in self.model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
-        for norm in norms if usual == 1 else ():  # one row has no variance, so use the running one
+        for norm in norms if self._usual == 1 else ():  # one row has no variance, so use the running one
             norm.eval()
-        for batch in _batches(len(rows), self._recipe, self._seed, avoid_lone_row=bool(norms)):
+        for batch in _batches(len(self.rows), self._recipe, self._seed, avoid_lone_row=bool(norms)):
             yield self.direction(batch)
 
     def direction(self, batch: Tensor) -> Sequence[Tensor]:
         """Of the step on this batch."""
         outputs, loss = self.forward(batch)
         found = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-        with torch.no_grad():
-            usual = min(len(self.rows), self._recipe.batch_size)
-            self._total.add_(loss, alpha=len(batch))
-            self._squares.add_(self.objective.squared_losses(outputs, self.rows.labels[batch]))
-            self._peak = self._peak.maximum(loss * (len(batch) / usual))
+        count, loss = batch.shape[0], loss.detach()
+        self._total.add_(loss, alpha=count)
+        self._squares.add_(self.objective.squared_losses(outputs.detach(), self.rows.labels[batch]))
+        self._peak = self._peak.maximum(loss if count == self._usual else loss * (count / self._usual))
         self._first = self._first if self._seen else loss.item()
-        self._seen += len(batch)
+        self._seen += count
         return found
 
     def forward(self, batch: Tensor) -> tuple[Tensor, Tensor]:
@@ -115,18 +113,20 @@ def train(descent: Descent, recipe: Recipe, rule: Hooks, seed: int, stop: Callab
     rule.start(weights)
     pull = rule.pull(weights)
 
-    torch.manual_seed(seed)  # for dropout
+    # For dropout. `torch.manual_seed` formats a traceback for each unused kind of device: ten small steps.
+    torch.default_generator.manual_seed(seed)
+    if weights[0].is_cuda:
+        torch.cuda.manual_seed_all(seed)
+    decaying = [n for n, weight in enumerate(weights) if recipe.weight_decay and weight.ndim > 1]  # no biases
     descent.model.train()
     for found in descent:
         with torch.no_grad():
             gradients = [g.to_dense().to(w.dtype).contiguous() for g, w in zip(found, weights, strict=True)]
-            for gradient, weight in zip(gradients, weights, strict=True):
-                if recipe.weight_decay and weight.ndim > 1:  # biases are free
-                    gradient.add_(weight, alpha=recipe.weight_decay)
-            for gradient, weight, offset in (
-                zip(gradients, weights, pull.offsets, strict=True) if pull else ()
-            ):
-                gradient.add_(weight, alpha=pull.strength if pull else 0).add_(offset)
+            for place in decaying:
+                gradients[place].add_(weights[place], alpha=recipe.weight_decay)
+            if pull:
+                torch._foreach_add_(gradients, weights, alpha=pull.strength)
+                torch._foreach_add_(gradients, list(pull.offsets))
             rule.adjust(weights, gradients)
             step(gradients)
             for parameter, weight in halves:
