@@ -20,6 +20,7 @@ from hospitals import population_of
 from safetensors.torch import load_file
 from sklearn import metrics
 
+from fedcore import extras
 from fedcore.completion import make_job
 from fedcore.errors import Refused
 from fedcore.job import Job
@@ -225,3 +226,13 @@ def test_the_example_model_and_job(fed):
     assert "norm_net" in tomllib.loads((ROOT / "examples/job.toml").read_text())["model"]
     (summary,) = summaries(fed.command("bench", "examples/job.toml", "--json"))
     assert summary["accuracy"] > 0.9
+
+
+def test_a_missing_extra_gives_the_command_that_installs_it(monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    for extra in extras.MODULES:
+        with pytest.raises(Refused) as caught:
+            extras.require(extra)
+        command = shlex.split(str(caught.value).partition("Run: ")[2])
+        assert command == [sys.executable, "-m", "pip", "install", *declared[extra]]

@@ -1,6 +1,9 @@
 """Optional dependencies."""
 
 import importlib.util
+import shlex
+import sys
+from importlib.metadata import requires
 
 from fedcore.errors import Refused
 
@@ -14,7 +17,7 @@ MODULES = {
 
 def require(extra: str) -> None:
     if missing := [module for module in MODULES[extra] if not importlib.util.find_spec(module)]:
-        raise Refused(
-            f"This needs {missing[0]}. In fedcore's checkout, run `bin/setup {extra}`, "
-            f"or in an environment of your own `pip install '.[{extra}]'`."
-        )
+        marker = f"; extra == '{extra}'"
+        wanted = [own.removesuffix(marker) for own in requires("fedcore") or () if own.endswith(marker)]
+        command = shlex.join([sys.executable, "-m", "pip", "install", *wanted])
+        raise Refused(f"This needs {missing[0]}, from fedcore's extra `{extra}`. Run: {command}")
