@@ -112,7 +112,7 @@ def methods():
 
 
 def pretrained():
-    yield ["Example", "Round, s", "MB up each round", "MB down in all", "What it prints"]
+    yield ["Example", "Round, s", "MB up in all", "MB down", "What it prints"]
     examples = {"resnet.py": ["1", "2"], "lora.py": [f"1 {TEXTS}/tables.md", f"2 {TEXTS}/runs.md"]}
     for example, sites in examples.items():
         with staged() as stage, (stage.folder / "printed").open("w+") as printed:
@@ -121,7 +121,7 @@ def pretrained():
             for process in [*(stage.start(*words, *site.split(), stdout=printed) for site in sites), server]:
                 stage.finish(process)
             summary, _ = stage.summary(), printed.seek(0)
-            traffic = f"{summary['bytes_up'] / 5e6:.1f}", f"{summary['bytes_down'] / 1e6:.0f}"
+            traffic = f"{summary['bytes_up'] / 1e6:.0f}", f"{summary['bytes_down'] / 1e6:.0f}"
             yield [f"`{example}`", f"{summary['round_seconds']:.2f}", *traffic, printed.readline().strip()]
 
 

@@ -225,3 +225,21 @@ def test_cuda_explains_as_the_cpu_does(simulate, columns):
     result = simulate(explain=True, rounds=3, device=["cpu", "cuda"], **planted(columns)[1])
     cpu, cuda = (run["importance"] for run in result.summaries)
     assert cuda == pytest.approx(cpu, abs=0.02)
+
+
+def test_permutations_give_the_values_of_shaps_own_where_both_are_exact():
+    import shap
+
+    from fedcore.explain.shapley import estimator
+
+    pairs = np.random.default_rng(0).normal(size=(12, 12))
+
+    def game(coalitions):
+        return np.einsum("si,ij,sj->s", coalitions, pairs, coalitions) + 3
+
+    coalitions, weights = (own.double().numpy() for own in estimator(12, 60))
+    theirs = shap.PermutationExplainer(game, lambda mask, row: (mask * row)[None])(
+        np.ones((1, 12)), max_evals=60
+    )
+    assert np.allclose(weights @ game(coalitions), theirs.values[0])
+    assert np.allclose(weights @ coalitions[:, :3].prod(axis=1) @ np.ones(12), 1)  # any game's values add up

@@ -1,4 +1,4 @@
-"""SHAP values, by the shap library: from coalitions for few players, and expected gradients for many."""
+"""SHAP values: from coalitions for few players, and expected gradients for many."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -62,14 +62,17 @@ def _by_coalitions(game: Game, batch: Tensor, effort: int) -> Tensor:
 
 @cache
 def estimator(players: int, count: int) -> tuple[Tensor, Tensor]:
-    """The coalitions that shap tries, and each one's weight in each player's value.
+    """The coalitions to try, and each one's weight in each player's value. One product then serves all rows.
 
     Kernel SHAP is best where it can try much of them. Beyond that, its regression smears strong players'
     interactions over the weak ones, which permutations do not.
-
-    Either's result is linear in the scores that it is given. So it explains, once, a function that only tells
-    which coalition was asked for, and one matrix product then serves every row and class.
     """
+    coalitions, weights = (_kernel if players <= MOST_KERNEL_PLAYERS else _permutations)(players, count)
+    return torch.tensor(coalitions).float(), torch.tensor(weights)
+
+
+def _kernel(players: int, count: int) -> tuple[Any, Any]:
+    """shap's result is linear in the scores, so it explains a function that tells which coalition it got."""
     import shap
 
     asked: list[Any] = []
@@ -80,13 +83,21 @@ def estimator(players: int, count: int) -> tuple[Tensor, Tensor]:
         return units[len(asked) - len(coalitions) : len(asked)]
 
     with _numpy_seeded():
-        if players <= MOST_KERNEL_PLAYERS:
-            explainer = shap.KernelExplainer(which, np.zeros((1, players)))
-            weights = explainer.shap_values(np.ones(players), nsamples=count, l1_reg=False)
-        else:
-            explainer = shap.PermutationExplainer(which, lambda mask, row: (mask * row)[None])
-            weights = explainer(np.ones((1, players)), max_evals=count, silent=True).values[0]
-    return torch.tensor(np.array(asked)).float(), torch.tensor(weights[:, : len(asked)])
+        explainer = shap.KernelExplainer(which, np.zeros((1, players)))
+        weights = explainer.shap_values(np.ones(players), nsamples=count, l1_reg=False)
+    return np.array(asked), weights[:, : len(asked)]
+
+
+def _permutations(players: int, count: int) -> tuple[Any, Any]:
+    """In each order the players join, and then leave. shap's own takes five seconds to compile."""
+    random, orders = np.random.default_rng(0), count // (2 * players + 1)
+    places = [random.permutation(players) for _ in range(orders)]
+    steps = np.arange(2 * players + 1)[:, None]
+    coalitions = np.array([(place < steps) & (steps <= place + players) for place in places], float)
+    # A step's change of score counts for the one player who moves, and against if it leaves.
+    moves = np.diff(coalitions, axis=1, prepend=0, append=0)
+    weights = -np.diff(moves, axis=1) / (2 * orders)
+    return coalitions.reshape(-1, players), weights.reshape(-1, players).T
 
 
 class _Total(nn.Module):
