@@ -63,6 +63,8 @@ def scores(settings):
 
 def settings_for(method, settings):
     settings = settings | {"method": method, "public": settings["public"] if method in WITH_PUBLIC else None}
+    if method == "fedmd" and "partition" not in settings and "femnist" in settings["data"]:
+        return settings | {"per_round": 10}  # with all 300 writers, a run takes twenty minutes
     if method in OWN_MODELS and "femnist" in settings["data"]:  # they need more turns than a cohort gives
         return settings | {"rounds": 20, "per_round": settings.get("clients", 300)}
     return settings

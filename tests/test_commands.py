@@ -213,6 +213,11 @@ def test_help_does_not_import_torch():
     subprocess.run([sys.executable, "-c", code + "assert 'torch' not in sys.modules"], check=True)
 
 
+def test_a_server_does_not_import_what_only_sites_need():
+    code = "import sys, fedcore.launch.server; assert not {'pandas', 'scipy', 'sklearn'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_every_piece_and_option_is_documented(fed):
     manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
     pieces = re.findall(r"^  ([\w-]+)", fed.command("methods").ends().output, re.MULTILINE)

@@ -4,11 +4,11 @@ import hashlib
 import itertools
 import logging
 import re
+from collections import Counter
 from collections.abc import Mapping
 from functools import reduce
 
 import numpy as np
-import pandas
 from numpy.typing import NDArray
 
 from fedcore.errors import BadData, Refused
@@ -36,7 +36,9 @@ class Keys:
         if not counts.any():
             problem = f"key column {quoted(column.name)} is empty"
             raise BadData(f"In {table.source}, the {problem}. Choose another --key.", f"its {problem}")
-        counts += pandas.Index(self._keys).duplicated()
+        if self._keys != keys:
+            alike = Counter(self._keys)
+            counts *= [alike[key] for key in self._keys]
         if repeated := [spellings[code] for code in np.flatnonzero(counts > 1)]:
             problem = f"key column {quoted(column.name)} has {plural(len(repeated), 'value')} more than once"
             raise BadData(
