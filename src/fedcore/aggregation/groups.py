@@ -32,15 +32,16 @@ def by_linkage(distances: Matrix) -> Callable[[int], Labels]:
 
 
 def clear_groups(distances: Matrix, divide: Callable[[int], Labels], clarity: float) -> Labels:
-    """The division with the best mean silhouette, if that reaches `clarity`. Otherwise one group."""
+    """The division with the best mean silhouette, if a clear one is beyond chance. Otherwise one group."""
     from sklearn.metrics import silhouette_score
 
-    best = np.zeros(len(distances), np.int64)
-    for labels in map(divide, range(2, min(MOST_GROUPS_TRIED, len(distances) // 2) + 1)):
-        score = silhouette_score(distances, labels, metric="precomputed") if labels.any() else -1
-        if score > clarity and _is_beyond_chance(distances, labels):
-            best, clarity = labels, score
-    return best
+    counts = range(2, min(MOST_GROUPS_TRIED, len(distances) // 2) + 1)
+    divisions = [labels for labels in map(divide, counts) if labels.any()]
+    scored = [(silhouette_score(distances, labels, metric="precomputed"), labels) for labels in divisions]
+    # The test only tells whether there are groups: a finer cut can pass it where the true one just fails.
+    if any(score > clarity and _is_beyond_chance(distances, labels) for score, labels in scored):
+        return max(scored, key=lambda pair: pair[0])[1]
+    return np.zeros(len(distances), np.int64)
 
 
 def _is_beyond_chance(distances: Matrix, labels: Labels) -> bool:
