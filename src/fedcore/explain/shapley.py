@@ -52,7 +52,8 @@ def _attribute(game: Game, batch: Tensor, effort: int) -> Attributions:
 def _by_coalitions(game: Game, batch: Tensor, effort: int) -> Tensor:
     players = len(game.names)
     count = max(ORDERS * (2 * players + 1), FEWEST_COALITIONS) * effort
-    coalitions, weights = estimator(players, min(count, MOST_COALITIONS))
+    seed = int(batch[0]) if effort == 1 else 0  # in a mean over rows, errors cancel only if the orders differ
+    coalitions, weights = estimator(players, min(count, MOST_COALITIONS), seed)
     scores = []
     for some in coalitions.to(game.device).split(game.at_once(batch)):
         scores.append(game.scores(batch, some[:, None]).cpu())
@@ -60,17 +61,18 @@ def _by_coalitions(game: Game, batch: Tensor, effort: int) -> Tensor:
     return torch.einsum("ps,src->rcp", weights, torch.cat(scores).double()).float()
 
 
-@cache
-def estimator(players: int, count: int) -> tuple[Tensor, Tensor]:
+def estimator(players: int, count: int, seed: int = 0) -> tuple[Tensor, Tensor]:
     """The coalitions to try, and each one's weight in each player's value. One product then serves all rows.
 
     Kernel SHAP is best where it can try much of them. Beyond that, its regression smears strong players'
     interactions over the weak ones, which permutations do not.
     """
-    coalitions, weights = (_kernel if players <= MOST_KERNEL_PLAYERS else _permutations)(players, count)
+    is_few = players <= MOST_KERNEL_PLAYERS
+    coalitions, weights = _kernel(players, count) if is_few else _permutations(players, count, seed)
     return torch.tensor(coalitions).float(), torch.tensor(weights)
 
 
+@cache
 def _kernel(players: int, count: int) -> tuple[Any, Any]:
     """shap's result is linear in the scores, so it explains a function that tells which coalition it got."""
     import shap
@@ -88,9 +90,9 @@ def _kernel(players: int, count: int) -> tuple[Any, Any]:
     return np.array(asked), weights[:, : len(asked)]
 
 
-def _permutations(players: int, count: int) -> tuple[Any, Any]:
+def _permutations(players: int, count: int, seed: int) -> tuple[Any, Any]:
     """In each order the players join, and then leave. shap's own takes five seconds to compile."""
-    random, orders = np.random.default_rng(0), count // (2 * players + 1)
+    random, orders = np.random.default_rng(seed), count // (2 * players + 1)
     places = [random.permutation(players) for _ in range(orders)]
     steps = np.arange(2 * players + 1)[:, None]
     coalitions = np.array([(place < steps) & (steps <= place + players) for place in places], float)
