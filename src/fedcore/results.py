@@ -143,24 +143,15 @@ def describe_benefit(summary: Summary) -> list[str]:
 
 def describe_parties(summary: Summary) -> list[str]:
     parties, name = summary.get("per_client", {}), SCORE_NAMES[summary.get("score", "accuracy")]
-    if (
-        len(
-            shares := [
-                f"{p} {own['contribution']:+.3f}" for p, own in parties.items() if "contribution" in own
-            ]
-        )
-        < 2
-    ):
-        return []
-    alone = summary.get("local_only")
-    return [
-        *(
-            [f"With its own columns only, the label holder reaches {name} {alone:.3f}."]
-            if alone is not None
-            else []
-        ),
-        f"What each party's columns add to the {name}: {', '.join(shares)}.",
+    shares = [
+        f"{party} {own['contribution']:+.3f}" for party, own in parties.items() if "contribution" in own
     ]
+    if len(shares) < 2:
+        return []
+    lines = []
+    if (alone := summary.get("local_only")) is not None:
+        lines.append(f"With its own columns only, the label holder reaches {name} {alone:.3f}.")
+    return [*lines, f"What each party's columns add to the {name}: {', '.join(shares)}."]
 
 
 def describe_privacy(summary: Summary) -> list[str]:
